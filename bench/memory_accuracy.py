@@ -24,7 +24,17 @@ def random_config(draw: random.Random) -> Json:
     return config | {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
 
 
-def run_case(seed: int, device: str, folder: Path, most_ranks: int = 3) -> Json:
+def model_parallel_flags(draw: random.Random, layers: int, optimizer: object) -> Json:
+    """Degrees for at most four ranks, and an optimizer that they allow."""
+    choices = [(2, 1, 1), (2, 1, 2), (1, 2, 1), (1, 2, 2), (2, 2, 1), (1, 3, 1), (1, 4, 1)]
+    tensor, stages, copies = draw.choice([choice for choice in choices if choice[1] <= layers])
+    is_refused = (optimizer == "adafactor" and tensor > 1) or (optimizer == "lomo" and stages > 1)
+    flags: Json = {"--tp": tensor, "--pp": stages, "--gpus": tensor * stages * copies}
+    flags["--optimizer"] = "adamw" if is_refused else optimizer
+    return flags | ({"--grad-accum": draw.randint(1, 7)} if stages > 1 else {})
+
+
+def run_case(seed: int, device: str, folder: Path, most_ranks: int = 3, *, splits_model: bool = False) -> Json:
     """Trains a random model for two updates under a random strategy, and returns `train --json`."""
     draw = random.Random(seed)
     config = random_config(draw)
@@ -32,11 +42,12 @@ def run_case(seed: int, device: str, folder: Path, most_ranks: int = 3) -> Json:
     seq_len, micro_batch = draw.choice([(9, 1), (33, 4), (100, 3), (257, 2), (600, 1)])
     lengths = [seq_len] + [draw.randint(2, seq_len) for _ in range(20)]
     samples = ({"input_ids": [draw.randrange(config["vocab_size"]) for _ in range(length)]} for length in lengths)
+    layers = config.get("n_layer") or config["num_hidden_layers"]
     strategy = {
         "--gpus": draw.randint(1, most_ranks),
         "--sharding": draw.choice(["ddp", "zero1", "zero2", "zero3"]),
         "--offload": ",".join(kind for kind in OFFLOADS if draw.random() < 0.35) or "none",
-        "--checkpointing": draw.randint(0, config.get("n_layer") or config["num_hidden_layers"]),
+        "--checkpointing": draw.randint(0, layers),
         "--precision": draw.choice(["fp32", "mixed-bf16", "mixed-fp16", "pure-bf16"]),
         "--optimizer": draw.choice(["adamw", "adamw", "adafactor", "sgd", "lomo"]),
         "--loss": draw.choice(["plain", "chunked"]),
@@ -53,6 +64,8 @@ def run_case(seed: int, device: str, folder: Path, most_ranks: int = 3) -> Json:
     more = ["--set", f"loss_chunk_tokens={draw.choice([16, 128])}", "--loss-scale", "64"]
     more += [word for kind in OFFLOADS if draw.random() < 0.4 for word in ("--set", f"{kind}_offload_layers=2")]
     more += ["--packing"] if draw.random() < 0.3 else []
+    if splits_model:
+        strategy |= model_parallel_flags(draw, layers, strategy["--optimizer"])
     return answer(
         *("train", "--model", folder, "--from-scratch", "--device", device, "--steps", 2, "--output", folder / "out"),
         *("--data", write_lines(folder / "data.jsonl", samples), "--seq-len", seq_len, "--save-every", 2),
@@ -81,7 +94,8 @@ def sweep(device: str, cases: int, most_ranks: int) -> bool:
     rows = []
     for seed in range(cases):
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(excess(run_case(seed, device, Path(folder), most_ranks)))
+            splits_model = most_ranks >= 4 and seed % 3 == 2
+            rows.append(excess(run_case(seed, device, Path(folder), most_ranks, splits_model=splits_model)))
     print(f"Predicted over measured, {cases} cases on {device}\n{'':30}{'least':>9}{'median':>9}{'most':>9}")
     for name in rows[0]:
         values = [row[name] for row in rows]
@@ -92,4 +106,4 @@ def sweep(device: str, cases: int, most_ranks: int) -> bool:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", type=int, default=150)
-    raise SystemExit(0 if sweep("cpu", parser.parse_args().cases, most_ranks=3) else 1)
+    raise SystemExit(0 if sweep("cpu", parser.parse_args().cases, most_ranks=4) else 1)

@@ -27,6 +27,13 @@ void MicroBatch::add(Sample sample, uint64_t dropout_seed) {
   dropout_seeds.push_back(dropout_seed);
 }
 
+void MicroBatch::pad_to_multiple_of(int64_t unit_tokens, int64_t seq_len) {
+  while (tokens() % unit_tokens != 0) {
+    const auto count = static_cast<size_t>(std::min(seq_len, unit_tokens - (tokens() % unit_tokens)));
+    add({std::vector<int32_t>(count, 0), std::vector<int32_t>(count, kNoTarget)}, 0);
+  }
+}
+
 SampleOrder::SampleOrder(size_t sequences, int64_t global_batch, uint64_t seed, bool shuffles)
     : order_(sequences), global_batch_(global_batch), seed_(seed), shuffles_(shuffles) {}
 

@@ -26,6 +26,8 @@ struct MicroBatch {
 
   int64_t tokens() const { return starts.back(); }
   void add(Sample sample, uint64_t dropout_seed);
+  // With samples that have no target, each of at most `seq_len` tokens.
+  void pad_to_multiple_of(int64_t unit_tokens, int64_t seq_len);
 };
 
 // Orders a token file's sequences. The last update of an epoch takes what is left.

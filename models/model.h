@@ -14,6 +14,14 @@ namespace headroom {
 
 enum class InitialValue : uint8_t { normal, zeros, ones, uniform };
 
+// How tensor parallelism divides a parameter. Each of the whole's equal pieces, as Q, K and V are in one matrix, is
+// divided by itself. What the last ranks hold past a piece's end is padding, and stays zero.
+struct ParameterCut {
+  size_t dimension = 0;
+  int64_t whole_size = 0;
+  int64_t pieces = 1;
+};
+
 struct Parameter {
   std::string name;  // as transformers saves it
   std::vector<int64_t> shape;
@@ -21,6 +29,7 @@ struct Parameter {
   double initial_deviation = 0;  // of `uniform`, its bound
   bool trainable = true;
   std::vector<std::string> tied_names;  // its other owners
+  std::optional<ParameterCut> cut;      // `shape` is then one rank's part
 
   int64_t rows() const { return shape.front(); }
   int64_t row_elements() const { return shape.size() > 1 ? shape[1] : 1; }
@@ -51,11 +60,13 @@ enum class OperatorKind : uint8_t {
   dropout,
   scale,    // x -> x times a constant
   experts,  // x -> the sum of the gated MLPs that a router picks for each token
+  gather,   // a rank's tokens -> all tokens
+  scatter,  // a rank's term of a sum -> the sum, at that rank's tokens
   loss,     // x -> (); the output projection and cross-entropy together, so logits never outlive it
 };
 constexpr auto names_of(OperatorKind /*tag*/) {
   return spellings("embedding", "position embedding", "RMS norm", "layer norm", "linear", "split", "RoPE", "attention",
-                   "activation", "gated activation", "add", "dropout", "scale", "experts", "loss");
+                   "activation", "gated activation", "add", "dropout", "scale", "experts", "gather", "scatter", "loss");
 }
 
 // The composed GELU has the values of `gelu_tanh`, but transformers writes it out in seven operators.
@@ -79,6 +90,9 @@ struct AttentionShape {
 
 inline constexpr size_t kNone = SIZE_MAX;
 
+// What tensor parallelism divides among the ranks in one operator. Heads and the vocabulary count as outputs.
+enum class Cut : uint8_t { none, tokens, inputs, outputs };
+
 struct Operator {
   OperatorKind kind{};
   std::vector<size_t> inputs;  // values of the block
@@ -98,6 +112,8 @@ struct Operator {
   Activation activation{};            // both activations
   AttentionShape attention;           // attention
   std::optional<int64_t> padding_id;  // embedding: this row gets no gradient from the lookup
+  Cut cut = Cut::none;
+  int64_t uncut_size = 0;  // the whole input's width, or else all heads, or the whole vocabulary
 };
 
 enum class BlockRole : uint8_t { embedding, positions, layer, final_norm, head };

@@ -10,6 +10,7 @@
 #include "planner/answer/ways_out.h"
 #include "planner/hf/hf_stack.h"
 #include "planner/hf/rules.h"
+#include "planner/megatron/rules.h"
 #include "planner/search/search.h"
 
 namespace headroom {
@@ -36,8 +37,10 @@ Answer explain(const Job& job, const Choices& choices, const Strategy& strategy)
   if (strategy.tuning != Tuning::full && choices.lora.targets.empty())
     answer.assumptions.push_back(fmt::format("--lora-targets {}, as peft has it", strategy.lora.targets));
   if (is_native) return answer;
-  if (const std::vector<std::string> settings = hf::assumed_settings(job, strategy); !settings.empty())
-    answer.assumptions.push_back("--set " + join(settings, " --set "));
+  const std::vector<std::string> settings = strategy.stack == Stack::megatron
+                                                ? megatron::assumed_settings(job, strategy)
+                                                : hf::assumed_settings(job, strategy);
+  if (!settings.empty()) answer.assumptions.push_back("--set " + join(settings, " --set "));
   return answer;
 }
 
@@ -79,7 +82,7 @@ Answer answer_largest(const Job& job, const Choices& choices, Dimension dimensio
     }
     question.second.micro_batch = value;
     question.second.grad_accum = choices.grad_accum.value_or(1);
-    question.first.workload.global_batch = value * choices.grad_accum.value_or(1) * job.cluster.gpus;
+    question.first.workload.global_batch = value * choices.grad_accum.value_or(1) * data_ranks(job, given.degrees);
     return question;
   };
   const int64_t least = is_batch ? 1 : 2;

@@ -16,6 +16,14 @@ OrderedJson nonzero_entries(const EnumMap<Enum, int64_t>& bytes) {
   return json;
 }
 
+OrderedJson memory_to_json(const GpuMemory& gpu) {
+  return {
+      {"peak_allocated_bytes", gpu.peak_allocated_bytes}, {"peak_reserved_bytes", gpu.peak_reserved_bytes},
+      {"peak_used_bytes", gpu.peak_used_bytes()},         {"workspace_bytes", gpu.workspace_bytes()},
+      {"allocator_retries", gpu.allocator_retries},       {"saved_for_backward_bytes", gpu.saved_for_backward_bytes},
+      {"by_kind", nonzero_entries(gpu.by_kind)},          {"by_phase", nonzero_entries(gpu.by_phase)}};
+}
+
 OrderedJson changes_to_json(const std::vector<Change>& changes) {
   OrderedJson json = OrderedJson::array();
   for (const Change& change : changes) {
@@ -52,7 +60,6 @@ OrderedJson findings_to_json(const std::vector<Finding>& findings) {
 OrderedJson answer_to_json(const Answer& answer) {
   const Job& job = answer.job;
   const Prediction& prediction = answer.prediction;
-  const GpuMemory& gpu = prediction.gpu;
   OrderedJson json = {{"schema", kJsonSchema},
                       {"stack", name_of(prediction.strategy.stack)},
                       {"verdict", name_of(prediction.verdict)},
@@ -65,15 +72,12 @@ OrderedJson answer_to_json(const Answer& answer) {
                    {"approximate", job.model->is_approximate}};
   json["cluster"] = cluster_to_json(job.cluster);
   json["strategy"] = strategy_to_json(job, prediction.strategy);
-  json["gpu"] = {{"capacity_bytes", job.cluster.gpu.capacity_bytes},
-                 {"peak_allocated_bytes", gpu.peak_allocated_bytes},
-                 {"peak_reserved_bytes", gpu.peak_reserved_bytes},
-                 {"peak_used_bytes", gpu.peak_used_bytes()},
-                 {"workspace_bytes", gpu.workspace_bytes()},
-                 {"allocator_retries", gpu.allocator_retries},
-                 {"saved_for_backward_bytes", gpu.saved_for_backward_bytes},
-                 {"by_kind", bytes_to_json(gpu.by_kind)},
-                 {"by_phase", bytes_to_json(gpu.by_phase)}};
+  json["gpu"] = {{"capacity_bytes", job.cluster.gpu.capacity_bytes}};
+  json["gpu"].update(memory_to_json(prediction.gpu));
+  for (size_t stage = 0; stage < prediction.stages.size(); ++stage) {
+    json["gpu"]["stages"].push_back({{"layers", prediction.strategy.stage_layers[stage]}});
+    json["gpu"]["stages"].back().update(memory_to_json(prediction.stages[stage]));
+  }
   json["host"] = {{"capacity_bytes", json["cluster"]["host_ram_bytes"]},
                   {"peak_bytes", prediction.host.peak_bytes},
                   {"by_kind", bytes_to_json(prediction.host.by_kind)},
@@ -84,6 +88,7 @@ OrderedJson answer_to_json(const Answer& answer) {
   for (const Lane lane : all_of<Lane>())
     json["speed"]["waits_on"][replace_all(name_of(lane), "-", "_")] = answer.waits.lane_seconds[lane];
   json["speed"]["waits_on"]["python"] = answer.waits.interpreter_seconds;
+  json["speed"]["waits_on"]["bubble"] = answer.waits.bubble_seconds;
 
   json["findings"] = findings_to_json(answer.findings);
   json["changes"] = changes_to_json(answer.changes);

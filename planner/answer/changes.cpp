@@ -1,6 +1,7 @@
 #include "planner/answer/changes.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 
@@ -47,6 +48,12 @@ std::vector<std::tuple<Setting, int64_t, int64_t>> native_settings(const Strateg
           {Setting::activations_offload_layers, layers.activations, strategy.offload.activations ? model.layers : 0}};
 }
 
+std::vector<std::string> degree_flags(const Strategy& strategy, const Model& model) {
+  const std::vector<int64_t> layers = strategy.degrees.pipeline > 1 ? strategy.stage_layers : std::vector{model.layers};
+  return {fmt::format("--tp {}", strategy.degrees.tensor), fmt::format("--pp {}", strategy.degrees.pipeline),
+          fmt::format("--stage-layers {}", fmt::join(layers, ","))};
+}
+
 }  // namespace
 
 std::vector<std::string> flags_of(const Strategy& strategy, const Model& model) {
@@ -58,6 +65,10 @@ std::vector<std::string> flags_of(const Strategy& strategy, const Model& model) 
                                     "--precision " + name_of(strategy.precision),
                                     "--attention " + name_of(strategy.attention),
                                     "--loss " + name_of(strategy.loss)};
+  if (strategy.degrees.ranks() > 1) {
+    const std::vector<std::string> degrees = degree_flags(strategy, model);
+    flags.insert(flags.begin(), degrees.begin(), degrees.end() - (strategy.degrees.pipeline > 1 ? 0 : 1));
+  }
   for (const auto& [setting, value, usual] : native_settings(strategy, model)) {
     if (value != usual) flags.push_back("--set " + format_setting(setting, value));
   }
@@ -84,7 +95,13 @@ std::string changed_flags(const Strategy& from, const Strategy& to, const Model&
   const std::vector<std::string> after = flags_of(to, model);
   const bool restates_offload =
       to.stack == Stack::native && offloaded_layers(model, from) != offloaded_layers(model, to);
+  // Degrees that are left out beside a sharding or a micro-batch are 1, so a search's are always said.
+  const std::vector<std::string> degrees = degree_flags(to, model);
+  if (from.degrees.ranks() > 1 || to.degrees.ranks() > 1)
+    changed.insert(changed.end(), degrees.begin(),
+                   degrees.end() - (from.degrees.pipeline > 1 || to.degrees.pipeline > 1 ? 0 : 1));
   for (const std::string& flag : after) {
+    if (std::ranges::count(degrees, flag) > 0) continue;
     const bool is_batch = flag.starts_with("--micro-batch") || flag.starts_with("--grad-accum");
     if (std::ranges::count(before, flag) == 0 || (is_batch && changes_batch) ||
         (restates_offload && is_offload(flag)) || (restates_precision && flag.starts_with("--precision")))

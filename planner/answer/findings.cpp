@@ -15,7 +15,7 @@ constexpr int64_t kNotableShare = 10;
 void add_gpu_causes(const Job& job, const Prediction& prediction, std::vector<Finding>& findings) {
   const Strategy& strategy = prediction.strategy;
   const BytesByKind& bytes = prediction.gpu.by_kind;
-  const int64_t gpus = job.cluster.gpus;
+  const int64_t gpus = data_ranks(job, strategy.degrees);
   const auto add = [&](const char* code, int64_t held_bytes, const std::string& message, std::string fix) {
     if (held_bytes * kNotableShare < prediction.gpu.peak_allocated_bytes) return;
     findings.push_back({code, Severity::warning, fmt::format("{}: {}.", message, format_bytes(held_bytes)),
@@ -34,7 +34,9 @@ void add_gpu_causes(const Job& job, const Prediction& prediction, std::vector<Fi
       what = "weights, gradients and optimizer state";
     }
     add("replicated-model", replicated_bytes,
-        fmt::format("Each of the {} devices keeps a whole copy of the {}", gpus, what), "--sharding zero3");
+        gpus == job.cluster.gpus ? fmt::format("Each of the {} devices keeps a whole copy of the {}", gpus, what)
+                                 : fmt::format("The {} copies of the model each keep their own {}", gpus, what),
+        "--sharding zero3");
   } else {
     const char* const state_fix = strategy.offload.optimizer || strategy.tuning != Tuning::full
                                       ? "--offload optimizer,params"
@@ -103,7 +105,7 @@ std::vector<Finding> diagnose(const Job& job, const Prediction& prediction, cons
   std::vector<Finding> findings = obstacles(job, prediction.strategy);
   if (prediction.strategy.stack != Stack::native) {
     findings.insert(findings.end(), causes.begin(), causes.end());
-    add_library_notes(job, prediction.strategy, findings);
+    if (prediction.strategy.stack != Stack::megatron) add_library_notes(job, prediction.strategy, findings);
   } else if (prediction.verdict == Verdict::gpu_oom) {
     add_gpu_causes(job, prediction, findings);
   }
@@ -116,11 +118,18 @@ std::vector<Finding> diagnose(const Job& job, const Prediction& prediction, cons
                         "leave out --gpu-memory, unless your cards are larger"});
   }
   const Workload& workload = job.workload;
-  if (workload.global_batch < job.cluster.gpus) {
-    findings.push_back({"unused-gpus", Severity::warning,
-                        fmt::format("A global batch of {} leaves {} of the {} devices with no sample.",
-                                    workload.global_batch, job.cluster.gpus - workload.global_batch, job.cluster.gpus),
-                        fmt::format("--global-batch {}", job.cluster.gpus)});
+  const Degrees& degrees = prediction.strategy.degrees;
+  if (const int64_t ranks = data_ranks(job, degrees); workload.global_batch < ranks) {
+    findings.push_back(
+        {"unused-gpus", Severity::warning,
+         fmt::format("A global batch of {} leaves {} of the {} devices with no sample.", workload.global_batch,
+                     (ranks - workload.global_batch) * degrees.ranks(), job.cluster.gpus),
+         fmt::format("--global-batch {}", ranks)});
+  }
+  if (degrees.tensor > 1 && job.cluster.nodes > 1 && job.cluster.gpus_per_node() % degrees.tensor != 0) {
+    findings.push_back(
+        {"tensor-across-nodes", Severity::warning, "A tensor group spans nodes, so every layer waits for the network.",
+         fmt::format("a --tp that divides the {} GPUs of a node, with a larger --pp", job.cluster.gpus_per_node())});
   }
   if (!has_position_limit(job, prediction.strategy) && workload.seq_len > job.model->max_positions) {
     findings.push_back(

@@ -245,6 +245,9 @@ class Catalogue {
 
 }  // namespace
 
-std::vector<Remedy> remedies_for(const Job& job, const Prediction& current) { return Catalogue(job, current).remedies; }
+std::vector<Remedy> remedies_for(const Job& job, const Prediction& current) {
+  return current.strategy.stack == Stack::megatron ? megatron_remedies(job, current.strategy)
+                                                   : Catalogue(job, current).remedies;
+}
 
 }  // namespace headroom

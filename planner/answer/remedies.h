@@ -1,4 +1,4 @@
-// What could be changed in a job on the hf or torch stack.
+// What could be changed in a job on a stack other than ours.
 #pragma once
 
 #include <functional>
@@ -17,5 +17,6 @@ struct Remedy {
 
 // They refer to the job, which must outlive them.
 std::vector<Remedy> remedies_for(const Job& job, const Prediction& current);
+std::vector<Remedy> megatron_remedies(const Job& job, const Strategy& current);
 
 }  // namespace headroom

@@ -40,12 +40,18 @@ std::string during(Phase phase) {
   return std::string(kWhen.at(static_cast<size_t>(phase)));
 }
 
+// As in "each GPU".
+std::string which_device(const Answer& answer) {
+  return fmt::format("{} {}", answer.prediction.stages.empty() ? "each" : "the fullest",
+                     device_word(answer.job.cluster));
+}
+
 // The verdict, and the rest of its line.
 std::pair<std::string, std::string> headline(const Answer& answer) {
   const Prediction& prediction = answer.prediction;
   const Cluster& cluster = answer.job.cluster;
   const int64_t need_bytes = prediction.gpu.peak_used_bytes();
-  const std::string need = fmt::format("each {} needs {} of its {}", device_word(cluster), format_bytes(need_bytes),
+  const std::string need = fmt::format("{} needs {} of its {}", which_device(answer), format_bytes(need_bytes),
                                        format_bytes(cluster.gpu.capacity_bytes));
   const std::string host_need = fmt::format("the host needs {} of its {}", format_bytes(prediction.host.peak_bytes),
                                             format_bytes(cluster.host_ram_bytes.value_or(0)));
@@ -54,8 +60,8 @@ std::pair<std::string, std::string> headline(const Answer& answer) {
   switch (prediction.verdict) {
     case Verdict::fits:
       if (prediction.gpu.allocator_retries > 0) {
-        return {"Fits", fmt::format("each {} allocates {} of its {}, and PyTorch's cache takes up to {}.",
-                                    device_word(cluster), format_bytes(prediction.gpu.peak_allocated_bytes),
+        return {"Fits", fmt::format("{} allocates {} of its {}, and PyTorch's cache takes up to {}.",
+                                    which_device(answer), format_bytes(prediction.gpu.peak_allocated_bytes),
                                     format_bytes(cluster.gpu.capacity_bytes), format_bytes(need_bytes))};
       }
       return {"Fits",
@@ -114,13 +120,31 @@ std::string bars(const BarRows& rows, int64_t total_bytes, std::optional<int64_t
   return text;
 }
 
+std::string stages_section(const Prediction& prediction) {
+  if (prediction.stages.empty()) return "";
+  constexpr const char* kRow = "{:<7}{:>10}{:>13}{:>13}{:>13}{}\n";
+  std::string text = "\n" + fmt::format(kRow, "Stage", "layers", "model state", "activations", "total", "");
+  const auto fullest = std::ranges::max_element(prediction.stages, {}, &GpuMemory::peak_used_bytes);
+  for (size_t stage = 0; stage < prediction.stages.size(); ++stage) {
+    const GpuMemory& gpu = prediction.stages[stage];
+    const BytesByKind& bytes = gpu.by_kind;
+    text += fmt::format(
+        kRow, fmt::format("  {}", stage), prediction.strategy.stage_layers[stage],
+        format_bytes(bytes[MemoryKind::weights] + bytes[MemoryKind::gradients] + bytes[MemoryKind::optimizer]),
+        format_bytes(bytes[MemoryKind::activations]), format_bytes(gpu.peak_used_bytes()),
+        &gpu == &*fullest ? "  the fullest" : "");
+  }
+  return text;
+}
+
 std::string memory_section(const Answer& answer) {
   const Cluster& cluster = answer.job.cluster;
   const GpuMemory& gpu = answer.prediction.gpu;
   const HostMemory& host = answer.prediction.host;
-  return fmt::format("Each {}, at its peak {}\n{}\n{}\n{}", device_word(cluster), during(gpu.peak_phase),
+  const std::string which = answer.prediction.stages.empty() ? "Each" : "The fullest";
+  return fmt::format("{} {}, at its peak {}\n{}{}\n{}\n{}", which, device_word(cluster), during(gpu.peak_phase),
                      bars(gpu_rows(answer), gpu.peak_used_bytes(), cluster.gpu.capacity_bytes),
-                     cluster.nodes > 1 ? "Each host" : "Host",
+                     stages_section(answer.prediction), cluster.nodes > 1 ? which + " host" : "Host",
                      bars(rows_of(host.by_kind), host.peak_bytes, cluster.host_ram_bytes));
 }
 
@@ -128,7 +152,8 @@ std::string memory_section(const Answer& answer) {
 std::string waits_in_words(const Answer& answer) {
   constexpr auto kWords =
       spellings("arithmetic", "other GPUs", "copies to the GPU", "copies to the host", "the host's work");
-  std::vector<std::pair<double, std::string_view>> parts = {{answer.waits.interpreter_seconds, "Python"}};
+  std::vector<std::pair<double, std::string_view>> parts = {{answer.waits.interpreter_seconds, "Python"},
+                                                            {answer.waits.bubble_seconds, "the pipeline's bubble"}};
   for (const Lane lane : all_of<Lane>())
     parts.emplace_back(answer.waits.lane_seconds[lane], kWords.at(static_cast<size_t>(lane)));
   std::ranges::sort(parts, std::greater());

@@ -33,7 +33,7 @@ class WaysOut {
     offer_more_gpus();
     offer_shorter_sequence();
     if (forbids_accumulation(freed_)) offer_lomo(freed_);
-    if (now_.tuning == Tuning::full && !job_.model->is_approximate) {
+    if (now_.tuning == Tuning::full && !job_.model->is_approximate && now_.stack != Stack::megatron) {
       Choices lora = freed_;
       lora.tuning = Tuning::lora;
       offer(job_, lora, {});
@@ -120,7 +120,7 @@ class WaysOut {
       smaller.workload.global_batch = std::min(job_.workload.global_batch, per_gpu * job_.cluster.gpus);
       return smaller;
     };
-    const int64_t most = std::min(samples_per_rank(job_), kMostMicroBatchTokens / job_.workload.seq_len);
+    const int64_t most = std::min(samples_per_rank(job_, {}), kMostMicroBatchTokens / job_.workload.seq_len);
     const int64_t samples = largest_where(1, most, [&](int64_t per_gpu) { return fits(with_samples(per_gpu), lomo); });
     if (samples == 0) return;
     const Job smaller = with_samples(samples);

@@ -142,9 +142,11 @@ int64_t checkpoint_bytes(const Job& job, const Strategy& strategy) {
   alone.cluster.gpus = alone.cluster.nodes = 1;
   Strategy whole = strategy;
   whole.sharding = Sharding::none;
+  whole.degrees = {};
+  const Schedule empty = empty_native_schedule(alone, whole, native_model(alone, whole));
   std::vector<Buffer> buffers;
   int64_t bytes = 0;
-  for (const GroupState& state : lay_out_state(empty_native_schedule(alone, whole), whole, buffers)) {
+  for (const GroupState& state : lay_out_state(empty, whole, {0, job.model->blocks.size()}, buffers)) {
     for (const Stored& stored : {state.master, state.first_moment, state.second_moment})
       bytes += state.is_trainable() && stored.buffer != kNoBuffer ? buffers[stored.buffer].bytes : 0;
   }

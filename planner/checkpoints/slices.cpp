@@ -13,29 +13,44 @@ std::string state_name(Role role, const Parameter& parameter) {
   return fmt::format("{}/{}", role == Role::weights ? "weights" : moment, parameter.name);
 }
 
-std::string slice_name(const std::string& state, int64_t first_element) {
-  return fmt::format("{}@{}", state, first_element);
+TensorShape slice_of(const std::string& state, const Patch& patch, DType dtype) {
+  if (patch.whole_stride == 0) return {fmt::format("{}@{}", state, patch.whole_first), {patch.run_elements}, dtype};
+  return {
+      fmt::format("{}@{}/{}", state, patch.whole_first, patch.whole_stride), {patch.runs, patch.run_elements}, dtype};
 }
 
 Slices::Slices(const fs::path& checkpoint, const std::vector<StateFile>& files) : checkpoint_(checkpoint) {
   for (const StateFile& file : files) {
     for (auto& [name, tensor] : read_safetensors_header(checkpoint / file.name)) {
-      const size_t at = name.rfind('@');
+      const size_t at = std::min(name.rfind('@'), name.size());
+      const char* const end = std::to_address(name.end());
       int64_t first = -1;
-      if (at != std::string::npos) std::from_chars(name.data() + at + 1, name.data() + name.size(), first);
-      if (first < 0 || tensor.shape.size() != 1 || !tensor.dtype())
+      int64_t row_elements = 0;
+      const char* const rest = at < name.size() ? std::from_chars(&name[at] + 1, end, first).ptr : end;
+      if (rest != end) std::from_chars(rest + 1, end, row_elements);
+      State& state = by_state_.try_emplace(name.substr(0, at), State{row_elements}).first->second;
+      if (first < 0 || tensor.shape.size() != (row_elements > 0 ? 2 : 1) || !tensor.dtype() ||
+          state.row_elements != row_elements)
         throw InputError(fmt::format("{}: '{}' is not a slice of a tensor", tensor.file.string(), name));
-      by_state_[name.substr(0, at)][first] = std::move(tensor);
+      state.by_column[row_elements > 0 ? first % row_elements : 0][first] = std::move(tensor);
     }
   }
 }
 
-std::pair<const StoredTensor*, int64_t> Slices::find(const std::string& state, int64_t element) const {
-  if (const auto slices = by_state_.find(state); slices != by_state_.end()) {
-    const auto next = slices->second.upper_bound(element);
-    if (next != slices->second.begin()) {
-      const auto& [first, tensor] = *std::prev(next);
-      if (element - first < tensor.shape.front()) return {&tensor, element - first};
+Slices::Run Slices::find(const std::string& state, int64_t element) const {
+  const auto last_up_to = [](const auto& map, int64_t key) {
+    const auto next = map.upper_bound(key);
+    return next == map.begin() ? nullptr : &*std::prev(next);
+  };
+  if (const auto known = by_state_.find(state); known != by_state_.end()) {
+    const int64_t stride = known->second.row_elements > 0 ? known->second.row_elements : INT64_MAX;
+    const auto* const column = last_up_to(known->second.by_column, element % stride);
+    if (const auto* const slice = column == nullptr ? nullptr : last_up_to(column->second, element)) {
+      const auto& [first, tensor] = *slice;
+      const int64_t width = tensor.shape.back();
+      const int64_t row = (element - first) / stride;
+      const int64_t place = (element - first) % stride;
+      if (place < width && row < tensor.elements() / width) return {&tensor, (row * width) + place, width - place};
     }
   }
   throw InputError(fmt::format("{}: lacks element {} of {}", checkpoint_.string(), element, state));
@@ -43,18 +58,18 @@ std::pair<const StoredTensor*, int64_t> Slices::find(const std::string& state, i
 
 void Slices::read(const std::string& state, int64_t first_element, std::span<float> into) const {
   while (!into.empty()) {
-    const auto [tensor, offset] = find(state, first_element);
-    const int64_t count = std::min(std::ssize(into), tensor->shape.front() - offset);
-    read_elements(*tensor, offset, into.first(static_cast<size_t>(count)));
+    const Run run = find(state, first_element);
+    const int64_t count = std::min(std::ssize(into), run.elements);
+    read_elements(*run.slice, run.offset, into.first(static_cast<size_t>(count)));
     into = into.subspan(static_cast<size_t>(count));
     first_element += count;
   }
 }
 
 void Slices::write(const std::string& state, int64_t first_element, std::span<const float> from) const {
-  const auto [tensor, offset] = find(state, first_element);
-  if (offset + std::ssize(from) > tensor->shape.front()) throw std::logic_error("a write runs past its slice");
-  write_elements(*tensor, offset, from);
+  const Run run = find(state, first_element);
+  if (std::ssize(from) > run.elements) throw std::logic_error("a write runs past its slice");
+  write_elements(*run.slice, run.offset, from);
 }
 
 }  // namespace headroom

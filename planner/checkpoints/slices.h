@@ -12,8 +12,8 @@ namespace headroom {
 
 // As in "second_moment/model.norm.weight".
 std::string state_name(Role role, const Parameter& parameter);
-// The name in a file of the run that starts at this element.
-std::string slice_name(const std::string& state, int64_t first_element);
+// How a file holds a patch: as a vector, or as a matrix if it has only some of the tensor's columns.
+TensorShape slice_of(const std::string& state, const Patch& patch, DType dtype);
 
 class Slices {
  public:
@@ -25,11 +25,22 @@ class Slices {
   void write(const std::string& state, int64_t first_element, std::span<const float> from) const;
 
  private:
-  // The slice with this element, and the element's place in it.
-  std::pair<const StoredTensor*, int64_t> find(const std::string& state, int64_t element) const;
+  // A state's slices, by their first column and then their first element. Vectors all count as in column 0.
+  struct State {
+    int64_t row_elements = 0;  // 0 where its slices are vectors
+    std::map<int64_t, std::map<int64_t, StoredTensor>> by_column;
+  };
+  // Elements that lie together both in the tensor and in one slice.
+  struct Run {
+    const StoredTensor* slice = nullptr;
+    int64_t offset = 0;
+    int64_t elements = 0;
+  };
+
+  Run find(const std::string& state, int64_t element) const;
 
   fs::path checkpoint_;
-  std::map<std::string, std::map<int64_t, StoredTensor>> by_state_;
+  std::map<std::string, State> by_state_;
 };
 
 }  // namespace headroom

@@ -32,7 +32,7 @@ Timings measure(const Cluster& cluster, const CalibrationRequest& request) {
   write_calibration_request(run_folder.path(), request);
   fmt::print(stderr, "Measuring {} x {}. Other work on this machine will make it seem slower.\n", request.ranks,
              cluster.gpu.name);
-  run_processes(runtime, run_folder.path(), cluster, request.ranks);
+  run_processes(runtime, run_folder.path(), cluster, spaced_ranks(cluster, request.ranks));
   std::vector<std::vector<Timings>> by_rank;
   by_rank.reserve(static_cast<size_t>(request.ranks));
   for (int64_t rank = 0; rank < request.ranks; ++rank) by_rank.push_back(read_timings(run_folder.path(), rank));

@@ -67,9 +67,9 @@ void add_hardware_flags(CLI::App& app, HardwareFlags& flags) {
 
 void add_strategy_flags(CLI::App& app, StrategyFlags& flags) {
   app.option_defaults()->group("Strategy");
-  app.add_option(
-      "--stack", flags.stack,
-      "native (headroom's runtime), hf (Trainer), torch (a lean loop) [hf for fit, check and --emit, else native]");
+  app.add_option("--stack", flags.stack,
+                 "native (headroom's runtime), hf (Trainer), torch (a lean loop), megatron (Megatron-LM, nanotron) "
+                 "[hf for fit, check and --emit, else native]");
   app.add_option("--precision", flags.precision, choices_of<Precision>());
   app.add_option("--sharding", flags.sharding, choices_of<Sharding>());
   app.add_option("--offload", flags.offload, "none, or a list of optimizer, params, activations");
@@ -87,8 +87,9 @@ void add_strategy_flags(CLI::App& app, StrategyFlags& flags) {
   app.add_option("--lora-targets,--lora_target_modules", flags.lora_targets,
                  "As in q_proj,v_proj, or all-linear [peft's for the family]");
   app.add_option("--optimizer", flags.optimizer, choices_of<Optimizer>());
-  add_number<int64_t>(app, "--tp", flags.tensor_degree, 1, kMostGpus, "Tensor-parallel degree; only 1");
-  add_number<int64_t>(app, "--pp", flags.pipeline_degree, 1, kMostGpus, "Pipeline-parallel degree; only 1");
+  add_number<int64_t>(app, "--tp", flags.tensor_degree, 1, kMostGpus, "Tensor parallelism: GPUs that share each layer");
+  add_number<int64_t>(app, "--pp", flags.pipeline_degree, 1, kMostStages, "Pipeline parallelism: stages");
+  app.add_option("--stage-layers", flags.stage_layers, "Layers in each stage, as in 11,11,10 [balanced]");
   app.add_option("--set", flags.settings, "KEY=VALUE, as in transformers=4.48 or zero_init=false; see docs/stacks.md")
       ->allow_extra_args(false)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);

@@ -42,8 +42,9 @@ struct StrategyFlags {
   std::optional<double> lora_alpha;
   std::optional<double> lora_dropout;
   std::optional<std::string> lora_targets;
-  int64_t tensor_degree = 1;
-  int64_t pipeline_degree = 1;
+  std::optional<int64_t> tensor_degree;
+  std::optional<int64_t> pipeline_degree;
+  std::optional<std::string> stage_layers;
   std::vector<std::string> settings;
 };
 

@@ -7,10 +7,13 @@
 #include <nlohmann/json.hpp>
 
 #include "data/batches.h"
+#include "models/families/families.h"
 #include "planner/answer/answer_json.h"
 #include "planner/answer/text.h"
 #include "planner/cli/cluster_flags.h"
+#include "planner/job/model_parallelism.h"
 #include "planner/job/plan_file.h"
+#include "planner/megatron/rules.h"
 #include "support/errors.h"
 #include "support/units.h"
 
@@ -33,11 +36,23 @@ int64_t read_checkpointing(const std::string& text, const Model& model) {
                   text, model.layers));
 }
 
-void check_supported(const StrategyFlags& strategy) {
-  if (strategy.tensor_degree != 1)
-    throw InputError("--tp: tensor parallelism is not supported; --sharding zero3 also splits the model");
-  if (strategy.pipeline_degree != 1)
-    throw InputError("--pp: pipeline parallelism is not supported; --sharding zero3 also splits the model");
+// A plan's stages and accumulation are for its own degrees.
+void read_degrees(const StrategyFlags& flags, Choices& choices) {
+  const Degrees before = choices.degrees();
+  if (flags.tensor_degree) choices.tensor_ranks = flags.tensor_degree;
+  if (flags.pipeline_degree) choices.pipeline_stages = flags.pipeline_degree;
+  if (flags.stage_layers || choices.degrees().pipeline != before.pipeline) choices.stage_layers.clear();
+  const std::string list = flags.stage_layers.value_or("");
+  for (const std::string_view count : split(list, ',')) {
+    const std::optional<int64_t> layers = whole_number(std::string(count), 1, kMostLayers);
+    if (!layers || std::ssize(choices.stage_layers) == kMostStages)
+      throw InputError(
+          fmt::format("--stage-layers: '{}' must be up to {} numbers of layers, as in 11,11,10", list, kMostStages));
+    choices.stage_layers.push_back(*layers);
+  }
+  if (!choices.stage_layers.empty() && !flags.pipeline_degree)
+    choices.pipeline_stages = std::ssize(choices.stage_layers);
+  if (choices.degrees() != before) choices.grad_accum.reset();
 }
 
 // The planner knows more than the runtime can do.
@@ -49,6 +64,11 @@ void check_stack_has(const Choices& choices, const Job& job) {
         choices.stack == Stack::native ? ", and `headroom plan --emit FOLDER` writes the files for Trainer" : ""));
   };
   const Sharding sharding = choices.sharding.value_or(Sharding::none);
+  if (const std::string cause = why_not_parallel(job, choices); !cause.empty()) throw InputError(cause);
+  if (choices.stack == Stack::megatron) {
+    if (const std::optional<megatron::Lack> lack = megatron::first_lack(job, choices))
+      reject_if(true, lack->flag, lack->value);
+  }
   if (choices.stack == Stack::torch) reject_if(is_zero(sharding), "--sharding", name_of(sharding));
   if (choices.stack != Stack::native) return;
   if (!job.model->why_not_native.empty()) {
@@ -68,8 +88,11 @@ void check_stack_has(const Choices& choices, const Job& job) {
   reject_if(
       optimizer == Optimizer::adamw_8bit || optimizer == Optimizer::paged_adamw || optimizer == Optimizer::adalomo,
       "--optimizer", name_of(optimizer));
-  if (const int64_t ranks = choices.shard_ranks.value_or(0); ranks > 0 && job.cluster.gpus % ranks != 0)
-    throw InputError(fmt::format("--set shard_group: {} does not divide the {} GPUs", ranks, job.cluster.gpus));
+  const int64_t all_ranks = data_ranks(job, choices.degrees());
+  if (const int64_t ranks = choices.shard_ranks.value_or(0); ranks > 0 && all_ranks % ranks != 0) {
+    throw InputError(fmt::format("--set shard_group: {} does not divide the {} {}", ranks, all_ranks,
+                                 all_ranks == job.cluster.gpus ? "GPUs" : "copies of the model"));
+  }
 }
 
 // Counts of layers name their kinds of offload too, unless --offload does.
@@ -113,6 +136,7 @@ void read_choices(const StrategyFlags& flags, const Model& model, Choices& choic
   if (flags.attention) choices.attention = parse_name<Attention>(*flags.attention, "--attention");
   if (flags.loss) choices.loss = parse_name<Loss>(*flags.loss, "--loss");
   if (flags.optimizer) choices.optimizer = parse_name<Optimizer>(*flags.optimizer, "--optimizer");
+  read_degrees(flags, choices);
   if (flags.micro_batch || flags.grad_accum) {
     choices.micro_batch = flags.micro_batch;
     choices.grad_accum = flags.grad_accum;
@@ -214,7 +238,6 @@ void imply_global_batch(Question& question, bool searches) {
 }  // namespace
 
 Question resolve_question(Flags flags) {
-  check_supported(flags.strategy);
   const Flags given = flags;
   std::optional<StoredPlan> plan;
   if (!flags.plan_file.empty()) {

@@ -188,7 +188,8 @@ class Training {
                       format_bytes(check_disk_space(train_.output, spec_)));
     }
     spec_.hyperparameters.steps = 0;
-    summary.measured = combine_reports(team_.run(run_folder_.path(), spec_), answer.job.cluster);
+    summary.ranks = team_.run(run_folder_.path(), spec_);
+    summary.measured = combine_reports(summary.ranks, answer.job.cluster);
     return print_summary(answer, summary);
   }
 
@@ -231,7 +232,8 @@ class Training {
     if (!spec_.paths.saved_weights.empty() && !fs::exists(spec_.paths.saved_weights))
       throw InputError(fmt::format("--output: '{}' must be on a file system that all nodes share", train_.output));
 
-    RunSummary summary{.measured = combine_reports(run_ranks(), job.cluster)};
+    RunSummary summary{.ranks = run_ranks()};
+    summary.measured = combine_reports(summary.ranks, job.cluster);
     summary.steps = summary.measured.finished_steps;
     summary.is_finished = summary.steps == spec_.hyperparameters.steps;
     if (!summary.is_finished) {

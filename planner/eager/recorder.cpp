@@ -37,9 +37,9 @@ void Recorder::begin_program(Program& program, Phase phase) {
   begin_section(1);
 }
 
-void Recorder::begin_section(int64_t repeats) {
+void Recorder::begin_section(int64_t repeats, int64_t uncut_repeats) {
   const auto first = static_cast<StepId>(program_->steps.size());
-  program_->sections.push_back({first, first, repeats});
+  program_->sections.push_back({first, first, repeats, uncut_repeats});
   open_step();
 }
 

@@ -27,7 +27,7 @@ class Recorder {
   explicit Recorder(RankSchedule& rank) : rank_(rank) {}
 
   void begin_program(Program& program, Phase phase);
-  void begin_section(int64_t repeats);
+  void begin_section(int64_t repeats, int64_t uncut_repeats = 0);
   void set_phase(Phase phase);
   // Nothing is recorded from here on, so tensors may be destroyed in any order.
   void finish() { program_ = nullptr; }
@@ -45,7 +45,8 @@ class Recorder {
   // These cost time only. They do not count towards the launch queue, which decides when freed blocks land.
   void add_traffic(double memory_bytes, double launches = 0);
   void add_interpreter_seconds(double seconds);
-  Cost& cost_of(StepId step) { return program_->steps[step].cost; }
+  Step& step(StepId id) { return program_->steps[id]; }
+  Cost& cost_of(StepId id) { return step(id).cost; }
   // Work on another lane, which starts after `earlier`, or else after all that has been issued so far.
   StepId start(Action action, Lane lane, int64_t bytes, MeshAxis axis = MeshAxis::data, StepId earlier = kNoStep);
   void wait_for(StepId step);

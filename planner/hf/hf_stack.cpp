@@ -1,6 +1,9 @@
 #include "planner/hf/hf_stack.h"
 
+#include <algorithm>
+
 #include "planner/hf/model/modules.h"
+#include "planner/job/model_parallelism.h"
 #include "support/units.h"
 
 namespace headroom::hf {
@@ -17,12 +20,6 @@ std::unique_ptr<Wrapper> make_wrapper(const Process& process) {
   return process.behaviour.uses_deepspeed ? make_zero_1_or_2(process) : make_replicated(process);
 }
 
-// parseChosenWorkspaceSize in aten/src/ATen/cuda/CublasHandlePool.cpp.
-int64_t cublas_workspace_bytes(const Process& process) {
-  if (!process.engine.is_cuda || !process.behaviour.has(Trait::has_sdpa)) return 0;
-  return process.job.cluster.gpu.compute_capability >= 90 ? 32 * kMiB : (8 * kMiB) + (128 * kKiB);
-}
-
 class Trainer {
  public:
   explicit Trainer(const Process& process)
@@ -34,8 +31,7 @@ class Trainer {
       weight.leaf.after_accumulating = [this, &weight] { wrapper_->take_gradient(weight); };
     wrapper_->set_up();
     kept_ = make_model_buffers(process_);
-    // The forward and the backward pass run on two threads, each with a handle of its own.
-    for (int thread = 0; thread < 2; ++thread) kept_.push_back(engine_.scratch(cublas_workspace_bytes(process_)));
+    std::ranges::move(make_cublas_workspaces(engine_, process_.job, process_.strategy), std::back_inserter(kept_));
 
     // Optimizer state and ZeRO-3's trace appear only in the first step, so the second is the first like all others.
     train(rank.first_step);
@@ -141,15 +137,8 @@ class Trainer {
 
 Schedule emulate(const Job& job, const Strategy& strategy) {
   const Behaviour behaviour(job, strategy);
-  const int64_t shards = shard_group(job, strategy);
-  Schedule schedule{.mesh = {.replicas = job.cluster.gpus / shards, .shards = shards},
-                    .allocator = {.has_expandable_segments = behaviour.is_on(Setting::expandable_segments) &&
-                                                             behaviour.has(Trait::has_expandable_segments),
-                                  .releases_cache = true,
-                                  .largest_split_bytes = behaviour.value(Setting::max_split_size_mb) * kMiB},
-                    .interpreter_bytes = kInterpreterBytes};
-  RankSchedule& rank = schedule.rank_classes.emplace_back();
-  rank.ranks = job.cluster.gpus;
+  Schedule schedule = empty_pytorch_schedule(job, strategy);
+  RankSchedule& rank = schedule.stages.emplace_back();
   rank.is_only_process = strategy.sharding == Sharding::none && !behaviour.uses_deepspeed;
 
   Engine engine(rank, !job.cluster.is_cpu());
@@ -160,6 +149,23 @@ Schedule emulate(const Job& job, const Strategy& strategy) {
 }
 
 }  // namespace
+
+Schedule empty_pytorch_schedule(const Job& job, const Strategy& strategy) {
+  const Settings& settings = strategy.settings;
+  return {.mesh = mesh_of(job, strategy),
+          .allocator = {.has_expandable_segments = settings[Setting::expandable_segments] == 1 &&
+                                                   versions_of(settings).have(Trait::has_expandable_segments),
+                        .releases_cache = true,
+                        .largest_split_bytes = settings[Setting::max_split_size_mb].value_or(0) * kMiB},
+          .interpreter_bytes = kInterpreterBytes};
+}
+
+// parseChosenWorkspaceSize in aten/src/ATen/cuda/CublasHandlePool.cpp.
+std::vector<Tensor> make_cublas_workspaces(Engine& engine, const Job& job, const Strategy& strategy) {
+  if (!engine.is_cuda || !versions_of(strategy.settings).have(Trait::has_sdpa)) return {};
+  const int64_t bytes = job.cluster.gpu.compute_capability >= 90 ? 32 * kMiB : (8 * kMiB) + (128 * kKiB);
+  return {engine.scratch(bytes), engine.scratch(bytes)};
+}
 
 Schedule lower(const Job& job, const Strategy& strategy) {
   const int64_t stages = strategy.settings[Setting::device_map].value_or(1);

@@ -27,6 +27,11 @@ struct Choices {
   Settings settings;
   OffloadedLayers partial_offload;
   std::optional<int64_t> shard_ranks;  // searched along with the sharding
+  std::optional<int64_t> tensor_ranks;
+  std::optional<int64_t> pipeline_stages;
+  std::vector<int64_t> stage_layers;  // empty leaves them to be balanced
+
+  Degrees degrees() const { return {tensor_ranks.value_or(1), pipeline_stages.value_or(1)}; }
 };
 
 // Stanford Alpaca's. It does not follow the hardware, so neither does the result of training.
@@ -45,11 +50,12 @@ Precision native_precision(const Cluster& cluster, Optimizer optimizer);
 int64_t implied_global_batch(const Choices& choices, int64_t gpus, int64_t samples_in_data);
 
 // The most samples that any rank gets in one update. They need not divide evenly.
-int64_t samples_per_rank(const Job& job);
+int64_t samples_per_rank(const Job& job, const Degrees& degrees);
 
 Strategy with_defaults(const Job& job, const Choices& choices);
 // Choices that leave nothing open.
 Choices choices_of(const Strategy& strategy);
+Choices with_degrees(Choices choices, const Degrees& degrees);
 Strategy with_micro_batch(const Job& job, Strategy strategy, int64_t micro_batch);
 
 }  // namespace headroom

@@ -1,6 +1,7 @@
 #include "planner/job/job.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 
 namespace headroom {
@@ -27,7 +28,9 @@ Offload parse_offload(std::string_view list, std::string_view origin) {
 int64_t shard_group(const Job& job, const Strategy& strategy) {
   if (strategy.sharding <= Sharding::ddp) return 1;
   if (strategy.shard_ranks > 0) return strategy.shard_ranks;
-  return strategy.sharding == Sharding::fsdp_hybrid ? job.cluster.gpus_per_node() : job.cluster.gpus;
+  const int64_t ranks = data_ranks(job, strategy.degrees);
+  if (strategy.sharding != Sharding::fsdp_hybrid) return ranks;
+  return std::gcd(ranks, std::max<int64_t>(1, job.cluster.gpus_per_node() / strategy.degrees.tensor));
 }
 
 OffloadedLayers offloaded_layers(const Model& model, const Strategy& strategy) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "hw_profiles/profiles.h"
 #include "models/adapters.h"
@@ -18,6 +19,7 @@ inline constexpr int64_t kMostMicroBatchTokens = 16'777'216;
 inline constexpr int64_t kLargestBatch = 1'048'576;
 inline constexpr int64_t kMostGpus = 65'536;
 inline constexpr int64_t kMostGpusPerNode = 128;
+inline constexpr int64_t kMostStages = 128;
 
 inline constexpr int64_t kUsualGpusPerNode = 8;
 
@@ -124,12 +126,21 @@ constexpr auto names_of(Loss /*tag*/) { return spellings("plain", "chunked", "fu
 // a byte, the arithmetic outweighs that traffic from 400 tokens on.
 inline constexpr int64_t kDefaultLossChunkTokens = 512;
 
+// Model parallelism: so many GPUs share each layer, and the layers are dealt to so many stages.
+struct Degrees {
+  int64_t tensor = 1;
+  int64_t pipeline = 1;
+
+  int64_t ranks() const { return tensor * pipeline; }
+  bool operator==(const Degrees&) const = default;
+};
+
 struct Strategy {
   Stack stack = Stack::native;
   Precision precision = Precision::fp32;
   Sharding sharding = Sharding::none;
   Offload offload;
-  int64_t checkpointed_layers = 0;  // the first so many
+  int64_t checkpointed_layers = 0;  // the first so many, in the order of layer_turns
   Attention attention = Attention::sdpa;
   Loss loss = Loss::chunked;
   int64_t loss_chunk_tokens = kDefaultLossChunkTokens;
@@ -143,11 +154,15 @@ struct Strategy {
   Settings settings;
   OffloadedLayers partial_offload;  // of the kinds in `offload`; 0 is all layers
   int64_t shard_ranks = 0;          // 0 leaves it to `sharding`
+  Degrees degrees;
+  std::vector<int64_t> stage_layers;  // empty without a pipeline
 
   DType compute_dtype() const { return dtype_of(precision); }
   bool operator==(const Strategy&) const = default;
 };
 
+// How many GPUs see different samples.
+inline int64_t data_ranks(const Job& job, const Degrees& degrees) { return job.cluster.gpus / degrees.ranks(); }
 // The ranks that share one copy of what is sharded.
 int64_t shard_group(const Job& job, const Strategy& strategy);
 OffloadedLayers offloaded_layers(const Model& model, const Strategy& strategy);

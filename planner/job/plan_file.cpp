@@ -1,5 +1,6 @@
 #include "planner/job/plan_file.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "models/families/families.h"
@@ -9,6 +10,16 @@ namespace {
 
 constexpr const char* kPlanFormat = "headroom-plan";
 constexpr int kPlanVersion = 1;
+
+std::vector<int64_t> read_stage_layers(const JsonFields& strategy) {
+  const Json& layers = strategy.at("stage_layers");
+  const auto is_count = [](const Json& count) {
+    return count.is_number_integer() && count >= 1 && count <= kMostLayers;
+  };
+  if (!layers.is_array() || !std::all_of(layers.begin(), layers.end(), is_count))
+    strategy.reject("stage_layers", "must list the number of layers in each stage");
+  return layers;
+}
 
 Choices read_choices(const JsonFields& strategy, Stack stack) {
   const std::vector<std::string> offloads = strategy.texts("offload");
@@ -31,6 +42,9 @@ Choices read_choices(const JsonFields& strategy, Stack stack) {
     choices.lora = {strategy.integer("lora_rank", 1, kHighestLoraRank), strategy.number("lora_alpha", 0, 1e9),
                     strategy.number("lora_dropout", 0, 0.99), join(strategy.texts("lora_targets"), ",")};
   }
+  choices.tensor_ranks = strategy.integer("tp", 1, kMostGpus);
+  choices.pipeline_stages = strategy.integer("pp", 1, kMostStages);
+  if (strategy.has("stage_layers")) choices.stage_layers = read_stage_layers(strategy);
   if (stack == Stack::native) {
     choices.shard_ranks = strategy.integer_or("shard_group", 0, 1, kMostGpus);
     if (strategy.has("offloaded_layers")) {
@@ -69,8 +83,8 @@ OrderedJson strategy_to_json(const Job& job, const Strategy& strategy) {
       {"precision", name_of(strategy.precision)},
       {"sharding", name_of(strategy.sharding)},
       {"shard_group", shard_group(job, strategy)},
-      {"tp", 1},
-      {"pp", 1},
+      {"tp", strategy.degrees.tensor},
+      {"pp", strategy.degrees.pipeline},
       {"offload", names_in(strategy.offload)},
       {"offloaded_layers",
        {{"optimizer", layers.optimizer}, {"params", layers.params}, {"activations", layers.activations}}},
@@ -81,6 +95,7 @@ OrderedJson strategy_to_json(const Job& job, const Strategy& strategy) {
       {"prefetch_depth", strategy.prefetch_depth},
       {"clips", job.workload.clips},
       {"packing", job.workload.samples_per_sequence > 1}};
+  if (strategy.degrees.pipeline > 1) json["stage_layers"] = strategy.stage_layers;
   if (job.workload.is_deterministic) json["deterministic"] = true;
   if (strategy.checkpointing_is_selective) json["selective_checkpointing"] = true;
   if (strategy.tuning != Tuning::full) {
@@ -113,8 +128,6 @@ StoredPlan read_plan(const JsonFields& plan) {
   const JsonFields model = plan.object("model");
   const JsonFields cluster = plan.object("cluster");
   const JsonFields strategy = plan.object("strategy");
-  strategy.integer("tp", 1, 1);
-  strategy.integer("pp", 1, 1);
   StoredPlan stored{.model_name = model.text("name"),
                     .model_family = model.text("family"),
                     .model_parameters = model.integer("parameters", 1, INT64_MAX),
@@ -134,7 +147,9 @@ StoredPlan read_plan(const JsonFields& plan) {
                     .choices = read_choices(strategy, plan.choice<Stack>("stack"))};
   // A group of all the ranks stays so if their number is changed.
   std::optional<int64_t>& ranks = stored.choices.shard_ranks;
-  if (ranks == stored.gpus || !is_zero(stored.choices.sharding.value_or(Sharding::none))) ranks = 0;
+  if (ranks == stored.gpus / stored.choices.degrees().ranks() ||
+      !is_zero(stored.choices.sharding.value_or(Sharding::none)))
+    ranks = 0;
   return stored;
 }
 

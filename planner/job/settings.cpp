@@ -37,11 +37,11 @@ constexpr std::array<SettingRule, kSettingCount> kRules = {
     count("params_offload_layers", Scope::native, 1, kMostLayers),
     count("activations_offload_layers", Scope::native, 1, kMostLayers),
     count("loss_chunk_tokens", Scope::every_stack, 1, kMostMicroBatchTokens),
-    {"torch", Scope::pytorch, Type::version},
+    {"torch", Scope::emulated, Type::version},
     {"transformers", Scope::pytorch, Type::version},
     {"deepspeed", Scope::pytorch, Type::version},
-    flag("expandable_segments", Scope::pytorch),
-    count("max_split_size_mb", Scope::pytorch, 21, 1'000'000),
+    flag("expandable_segments", Scope::emulated),
+    count("max_split_size_mb", Scope::emulated, 21, 1'000'000),
     flag("autocast", Scope::pytorch),
     choice("load_dtype", Scope::pytorch, "fp32 bf16 fp16"),
     count("device_map", Scope::hf, 1, kMostGpusPerNode),
@@ -51,10 +51,10 @@ constexpr std::array<SettingRule, kSettingCount> kRules = {
     flag("use_reentrant", Scope::pytorch),
     choice("kernels", Scope::pytorch, "none liger"),
     flag("compiled", Scope::pytorch),
-    flag("sequence_parallel", Scope::pytorch),
+    flag("sequence_parallel", Scope::emulated),
     choice("optimizer_impl", Scope::pytorch, "fused foreach single"),
     flag("optimizer_in_backward", Scope::pytorch),
-    choice("grad_dtype", Scope::pytorch, "fp32 bf16 fp16"),
+    choice("grad_dtype", Scope::emulated, "fp32 bf16 fp16"),
     flag("kbit_upcast", Scope::pytorch),
     flag("double_quant", Scope::pytorch),
     flag("gradient_as_bucket_view", Scope::pytorch),
@@ -85,11 +85,14 @@ constexpr std::array<SettingRule, kSettingCount> kRules = {
     count("eval_samples", Scope::pytorch, 0, 1'000'000'000),
     count("eval_accumulation_steps", Scope::pytorch, 0, kLargestBatch),
     flag("save_only_model", Scope::pytorch),
+    choice("trainer", Scope::megatron, "megatron-lm nanotron"),
 };
 
 bool is_in_scope(Scope scope, Stack stack) {
   if (scope == Scope::every_stack) return true;
   if (scope == Scope::hf) return stack == Stack::hf;
+  if (scope == Scope::megatron) return stack == Stack::megatron;
+  if (scope == Scope::pytorch) return stack == Stack::hf || stack == Stack::torch;
   return (scope == Scope::native) == (stack == Stack::native);
 }
 

@@ -10,8 +10,8 @@
 
 namespace headroom {
 
-enum class Stack : uint8_t { native, hf, torch };
-constexpr auto names_of(Stack /*tag*/) { return spellings("native", "hf", "torch"); }
+enum class Stack : uint8_t { native, hf, torch, megatron };
+constexpr auto names_of(Stack /*tag*/) { return spellings("native", "hf", "torch", "megatron"); }
 
 enum class Setting : uint8_t {
   prefetch_depth,
@@ -68,12 +68,14 @@ enum class Setting : uint8_t {
   eval_samples,
   eval_accumulation_steps,
   save_only_model,
+  trainer,
 };
-inline constexpr size_t kSettingCount = static_cast<size_t>(Setting::save_only_model) + 1;
+inline constexpr size_t kSettingCount = static_cast<size_t>(Setting::trainer) + 1;
 
 struct SettingRule {
   enum class Type : uint8_t { choice, count, count_or_auto, version };
-  enum class Scope : uint8_t { native, every_stack, pytorch, hf };
+  // `pytorch` is the hf and torch stacks, and `emulated` those and megatron.
+  enum class Scope : uint8_t { native, every_stack, emulated, pytorch, hf, megatron };
 
   std::string_view key;
   Scope scope{};
@@ -87,6 +89,7 @@ const SettingRule& rule_of(Setting setting);
 // The values of the choices, in the table's order. A flag is 0 or 1.
 enum class OptimizerImpl : uint8_t { fused, foreach, single };
 enum class FsdpPrefetch : uint8_t { none, backward, both };
+enum class MegatronTrainer : uint8_t { megatron_lm, nanotron };
 inline constexpr int64_t kAuto = -1;
 
 constexpr int64_t version(int64_t major, int64_t minor, int64_t patch = 0) {

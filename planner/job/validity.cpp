@@ -27,6 +27,8 @@ std::string why_not(Attention kernel, const Job& job, const Strategy& strategy) 
 }  // namespace
 
 Attention best_attention(const Job& job, const Strategy& strategy) {
+  if (strategy.stack == Stack::megatron)
+    return why_not(Attention::flash, job, strategy).empty() ? Attention::flash : Attention::eager;
   if (strategy.stack != Stack::native) return hf::best_attention(job, strategy);
   for (const Attention kernel : {Attention::flash, Attention::sdpa}) {
     if (why_not(kernel, job, strategy).empty()) return kernel;
@@ -48,26 +50,31 @@ std::vector<Finding> obstacles(const Job& job, const Strategy& strategy) {
 
   if (strategy.compute_dtype() == DType::bf16 && !cluster.is_cpu() && !cluster.gpu.has_bf16()) {
     add("unsupported-dtype", fmt::format("{} has no bf16; that needs Ampere or newer.", cluster.gpu.name),
-        "--precision " + name_of(strategy.stack == Stack::native ? native_precision(cluster, strategy.optimizer)
-                                                                 : hf::in_fp16(strategy)));
+        "--precision " + name_of(strategy.stack == Stack::native || strategy.stack == Stack::megatron
+                                     ? native_precision(cluster, strategy.optimizer)
+                                     : hf::in_fp16(strategy)));
   }
   if (const std::string cause = why_not(strategy.attention, job, strategy); !cause.empty()) {
     add("unsupported-attention", fmt::format("{} attention cannot run: {}.", name_of(strategy.attention), cause),
         "--attention " + name_of(best_attention(job, strategy)));
   }
-  if (strategy.sharding == Sharding::none && (strategy.stack == Stack::hf ? cluster.nodes : cluster.gpus) > 1) {
-    add("unused-gpus", fmt::format("Without data parallelism, only one of the {} devices would work.", cluster.gpus),
-        "--sharding ddp, or --gpus 1");
+  const int64_t ranks = data_ranks(job, strategy.degrees);
+  if (strategy.sharding == Sharding::none && (strategy.stack == Stack::hf ? cluster.nodes : ranks) > 1) {
+    const int64_t used = strategy.degrees.ranks();
+    add("unused-gpus",
+        fmt::format("Without data parallelism, only {} of the {} devices would work.",
+                    used == 1 ? "one" : std::to_string(used), cluster.gpus),
+        fmt::format("--sharding ddp, or --gpus {}", used));
   }
-  const int64_t samples = samples_per_rank(job);
+  const int64_t samples = samples_per_rank(job, strategy.degrees);
   const bool one_follows_from_the_other = strategy.grad_accum == ceil_div(samples, strategy.micro_batch) ||
                                           strategy.micro_batch == ceil_div(samples, strategy.grad_accum);
   if (!one_follows_from_the_other || std::max(strategy.micro_batch, strategy.grad_accum) > samples) {
     add("batch-mismatch",
-        fmt::format(
-            "A micro-batch of {} x {} accumulation steps x {} devices is {} samples, but the global batch is {}.",
-            strategy.micro_batch, strategy.grad_accum, cluster.gpus,
-            strategy.micro_batch * strategy.grad_accum * cluster.gpus, job.workload.global_batch),
+        fmt::format("A micro-batch of {} x {} accumulation steps x {} {} is {} samples, but the global batch is {}.",
+                    strategy.micro_batch, strategy.grad_accum, ranks,
+                    ranks == cluster.gpus ? "devices" : "copies of the model",
+                    strategy.micro_batch * strategy.grad_accum * ranks, job.workload.global_batch),
         "leave out --global-batch, or --micro-batch and --grad-accum");
   }
   if (has_position_limit(job, strategy) && job.workload.seq_len > job.model->max_positions) {
@@ -78,9 +85,9 @@ std::vector<Finding> obstacles(const Job& job, const Strategy& strategy) {
   if (strategy.stack == Stack::native && strategy.optimizer == Optimizer::lomo && strategy.grad_accum > 1) {
     add("unsupported-optimizer", "LOMO updates each layer as its gradient appears, so it cannot accumulate.",
         fmt::format("--micro-batch {} --grad-accum 1 --global-batch {}", strategy.micro_batch,
-                    strategy.micro_batch * cluster.gpus));
+                    strategy.micro_batch * ranks));
   }
-  if (strategy.stack != Stack::native) hf::add_obstacles(job, strategy, found);
+  if (strategy.stack == Stack::hf || strategy.stack == Stack::torch) hf::add_obstacles(job, strategy, found);
   return found;
 }
 

@@ -137,23 +137,36 @@ void LocalTeam::try_devices(const fs::path& run_folder, const RunSpec& spec) {
   run(run_folder, trial);
 }
 
-void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cluster& cluster, int64_t ranks,
-                   bool can_save) {
+std::vector<int64_t> spaced_ranks(const Cluster& cluster, int64_t count) {
+  std::vector<int64_t> ranks;
+  for (int64_t rank = 0; rank < cluster.gpus; rank += cluster.gpus / count) ranks.push_back(rank);
+  return ranks;
+}
+
+void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cluster& cluster,
+                   std::span<const int64_t> ranks, bool can_save) {
   set_rank_environment(cluster.threads_per_rank, /*is_on_loopback=*/true);
   RankProcesses processes;
-  for (int64_t rank = 0; rank < ranks; ++rank) processes.start(runtime, run_folder, rank);
+  for (const int64_t rank : ranks) processes.start(runtime, run_folder, rank);
   processes.wait(run_folder, can_save);
 }
 
 std::vector<RankReport> LocalTeam::run(const fs::path& run_folder, const RunSpec& spec) {
   const Cluster& cluster = spec.job.cluster;
-  const int64_t ranks = cluster.device == DeviceKind::dry ? 1 : cluster.gpus;
+  const bool is_dry = cluster.device == DeviceKind::dry;
+  const std::vector<int64_t> ranks = spaced_ranks(cluster, is_dry ? spec.strategy.degrees.pipeline : cluster.gpus);
   write_run_spec(run_folder, spec);
-  run_processes(find_runtime(), run_folder, cluster, ranks, /*can_save=*/!spec.paths.checkpoints.empty());
+  // Dry ranks do not meet, and each loads LibTorch.
+  constexpr size_t kDryRanksAtOnce = 4;
+  for (std::span left(ranks); !left.empty();) {
+    const std::span now = left.first(is_dry ? std::min(kDryRanksAtOnce, left.size()) : left.size());
+    run_processes(find_runtime(), run_folder, cluster, now, /*can_save=*/!spec.paths.checkpoints.empty());
+    left = left.subspan(now.size());
+  }
 
   std::vector<RankReport> reports;
-  reports.reserve(static_cast<size_t>(ranks));
-  for (int64_t rank = 0; rank < ranks; ++rank) reports.push_back(read_rank_report(run_folder, rank));
+  reports.reserve(ranks.size());
+  for (const int64_t rank : ranks) reports.push_back(read_rank_report(run_folder, rank));
   return reports;
 }
 

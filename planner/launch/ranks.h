@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "planner/launch/seat.h"
@@ -10,12 +11,15 @@ namespace headroom {
 // headroom-runtime beside this program, or HEADROOM_RUNTIME. Throws where there is none.
 fs::path find_runtime();
 
+// So many of the cluster's ranks, evenly spaced from 0.
+std::vector<int64_t> spaced_ranks(const Cluster& cluster, int64_t count);
+
 // Starts the ranks on a folder that says what they are to do, and waits for them all. When one fails, it ends the rest
 // and throws RunError with the cause. A signal asks them to save and stop if they can, and a second Ctrl-C ends them.
-void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cluster& cluster, int64_t ranks,
-                   bool can_save = false);
+void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cluster& cluster,
+                   std::span<const int64_t> ranks, bool can_save = false);
 
-// One process for each rank, or a single one on the dry device.
+// One process for each rank, or on the dry device one for each stage.
 class LocalTeam final : public Team {
  public:
   void check_can_run() const override { find_runtime(); }

@@ -12,6 +12,7 @@ namespace headroom {
 
 struct RunSummary {
   int64_t steps = 0;
+  std::vector<RankReport> ranks;
   RankReport measured;  // the fullest GPU, and the host's total
   bool is_finished = true;
   std::string outcome;  // what is now where

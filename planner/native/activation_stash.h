@@ -11,8 +11,8 @@ namespace headroom {
 // brought back as soon as a slot is free.
 class ActivationStash {
  public:
-  // `kept_bytes` is 0 for a block that is not offloaded.
-  ActivationStash(const std::vector<int64_t>& kept_bytes, bool overlaps, std::vector<Buffer>& buffers);
+  // `kept_bytes` is 0 for a block that is not offloaded. A pinned buffer has room for each frame.
+  ActivationStash(const std::vector<int64_t>& kept_bytes, int64_t frames, bool overlaps, std::vector<Buffer>& buffers);
 
   void add_after_forward(ProgramBuilder& program, size_t block, const std::vector<BufferId*>& kept) const;
   void add_first_uploads(ProgramBuilder& program) const;
@@ -22,9 +22,11 @@ class ActivationStash {
   bool holds(size_t block) const { return by_block_[block].pinned != kNoBuffer; }
 
  private:
+  void add_transfer(ProgramBuilder& program, size_t block, BufferId source, BufferId target) const;
   // Of the last block before `end` that uses the slot.
   void add_upload(ProgramBuilder& program, BufferId slot, size_t end) const;
 
+  std::vector<int64_t> kept_bytes_;
   std::vector<Mirrored> by_block_;
   std::vector<BufferId> slots_;
 };

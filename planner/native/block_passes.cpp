@@ -19,6 +19,14 @@ BlockPasses::BlockPasses(const Model& model, size_t block, const RuleContext& co
     if (!rule.saves_inputs) continue;
     for (const size_t input : op.inputs) is_saved_[input] = true;
   }
+  // All tokens would take as much on each rank as without tensor parallelism, so a layer gathers them again.
+  for (size_t index = 0; index < rules_.size() && block_.role == BlockRole::layer; ++index) {
+    const Operator& op = block_.operators[index];
+    if (op.kind != OperatorKind::gather || !is_saved_[op.outputs.front()]) continue;
+    is_saved_[op.outputs.front()] = false;
+    is_saved_[op.inputs.front()] = true;
+    gathered_again_.push_back(index);
+  }
 
   std::vector<bool> is_needed = is_saved_;
   for (size_t index = rules_.size(); index-- > 0;) {
@@ -39,6 +47,7 @@ Step& BlockPasses::add_step(ProgramBuilder& program, Action action, size_t op, c
   step.op = op;
   step.scratch = pass.scratch;
   step.cost = pass.cost;
+  step.axis = MeshAxis::tensor;
   if (described.weight != kNone) {
     if (!is_backward || rules_[op].backward_reads_weights)
       step.uses.push_back({Role::weights, buffers.weights, Access::read, Rows::whole});
@@ -83,10 +92,11 @@ BlockValues BlockPasses::add_forward(ProgramBuilder& program, const BlockBuffers
   return made;
 }
 
-BufferId BlockPasses::add_backward(ProgramBuilder& program, const BlockBuffers& buffers, const BlockValues& kept,
+BufferId BlockPasses::add_backward(ProgramBuilder& program, const BlockBuffers& buffers, BlockValues kept,
                                    BufferId output_gradient) const {
   std::vector<BufferId> gradients(block_.value_widths.size(), kNoBuffer);
   gradients.back() = output_gradient;
+  for (const size_t index : gathered_again_) kept.values[block_.operators[index].outputs.front()] = kNoBuffer;
 
   for (size_t index = rules_.size(); index-- > 0;) {
     const Operator& op = block_.operators[index];
@@ -98,6 +108,8 @@ BufferId BlockPasses::add_backward(ProgramBuilder& program, const BlockBuffers& 
     const BufferId earlier = rule.adds_to_gradient ? gradients[op.inputs.front()] : kNoBuffer;
     const bool adds = earlier != kNoBuffer && std::ranges::count(gradients, earlier) == 1;
 
+    if (rule.saves_inputs && kept.values[op.inputs.front()] == kNoBuffer)
+      add_gather(program, buffers, kept, op.inputs.front());
     if (!rule.passes_gradient || op.weight != kNone) {
       Step& step = add_step(program, Action::backward, index, buffers);
       if (adds) step.uses.push_back({Role::target, earlier, Access::update});
@@ -119,6 +131,17 @@ BufferId BlockPasses::add_backward(ProgramBuilder& program, const BlockBuffers& 
     }
   }
   return gradients[kBlockInput];
+}
+
+void BlockPasses::add_gather(ProgramBuilder& program, const BlockBuffers& buffers, BlockValues& kept,
+                             size_t value) const {
+  for (const size_t index : gathered_again_) {
+    const Operator& op = block_.operators[index];
+    if (op.outputs.front() != value) continue;
+    Step& step = add_step(program, Action::forward, index, buffers);
+    step.uses.push_back({Role::input, kept.values[op.inputs.front()]});
+    kept.values[value] = program.make(step, bytes_of_value(value), MemoryKind::temporaries);
+  }
 }
 
 // A new buffer, since either part may also be another value's gradient.

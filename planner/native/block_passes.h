@@ -41,7 +41,7 @@ class BlockPasses {
   // In training the loss has no forward step: its backward step does both directions.
   BlockValues add_forward(ProgramBuilder& program, const BlockBuffers& buffers, BufferId input, ForwardMode mode) const;
   // Returns the gradient of the block's input.
-  BufferId add_backward(ProgramBuilder& program, const BlockBuffers& buffers, const BlockValues& kept,
+  BufferId add_backward(ProgramBuilder& program, const BlockBuffers& buffers, BlockValues kept,
                         BufferId output_gradient) const;
 
   bool is_recomputed(size_t op) const { return is_recomputed_[op]; }
@@ -51,6 +51,7 @@ class BlockPasses {
 
  private:
   Step& add_step(ProgramBuilder& program, Action action, size_t op, const BlockBuffers& buffers) const;
+  void add_gather(ProgramBuilder& program, const BlockBuffers& buffers, BlockValues& kept, size_t value) const;
   BufferId add_sum(ProgramBuilder& program, BufferId left, BufferId right, size_t value) const;
   int64_t bytes_of_value(size_t value) const { return context_.value_bytes(block_.value_widths[value]); }
 
@@ -58,8 +59,9 @@ class BlockPasses {
   size_t block_index_;
   RuleContext context_;
   std::vector<OperatorRule> rules_;
-  std::vector<bool> is_saved_;       // by value
-  std::vector<bool> is_recomputed_;  // by operator
+  std::vector<bool> is_saved_;          // by value
+  std::vector<bool> is_recomputed_;     // by operator
+  std::vector<size_t> gathered_again_;  // the operators that backward repeats
 };
 
 }  // namespace headroom

@@ -122,11 +122,29 @@ bool ModelState::has_work_after_last_micro_batch() const {
   });
 }
 
+// Of the parameters that every rank of a tensor group holds whole. They are small, and the group's other collectives
+// are on the compute lane too.
+void ModelState::add_tensor_sum(ProgramBuilder& program, size_t group) const {
+  Cost cost;
+  for (const Parameter& parameter : schedule_.model->groups[group].parameters) {
+    if (parameter.cut) continue;
+    cost.link_bytes += 4 * static_cast<double>(parameter.elements());
+    ++cost.launches;
+  }
+  if (cost.launches == 0) return;
+  Step& step = program.add(Action::all_reduce, Lane::compute,
+                           {{Role::target, groups_[group].whole_gradients, Access::update, Rows::whole}}, group);
+  step.axis = MeshAxis::tensor;
+  step.cost = cost;
+}
+
 void ModelState::add_after_backward(ProgramBuilder& program, size_t group, bool is_complete) const {
   const GroupState& state = groups_[group];
   if (!state.has_gradient_slot && !is_complete) return;
   const BufferId local = state.whole_gradients;
+  if (mesh().tensor > 1) add_tensor_sum(program, group);
   if (mesh().shards > 1) add_reduction(program, Action::reduce_scatter, MeshAxis::shard, local, extent(group));
+  if (state.is_on_both_ends) add_reduction(program, Action::all_reduce, mesh().axis_of_ends(), local, extent(group));
   if (mesh().replicas > 1 && !sums_replicas_last(state))
     add_reduction(program, Action::all_reduce, MeshAxis::replica, local, extent(group));
   if (state.gradients == kNoBuffer) return;

@@ -10,8 +10,8 @@ namespace headroom {
 // The steps that move weights and gradients: between files, the host, the device and the other ranks.
 class ModelState {
  public:
-  ModelState(const Schedule& schedule, const Strategy& strategy, std::vector<Buffer>& buffers)
-      : schedule_(schedule), groups_(lay_out_state(schedule, strategy, buffers)) {}
+  ModelState(const Schedule& schedule, const Strategy& strategy, const BlockRange& blocks, std::vector<Buffer>& buffers)
+      : schedule_(schedule), groups_(lay_out_state(schedule, strategy, blocks, buffers)) {}
 
   const GroupState& operator[](size_t group) const { return groups_[group]; }
   Extent extent(size_t group) const { return {group, &schedule_.placements[group]}; }
@@ -41,6 +41,7 @@ class ModelState {
   void add_read(ProgramBuilder& program, size_t group, Action action, Role role, const Stored& stored) const;
   void add_write(ProgramBuilder& program, size_t group, Action action, Role role, const Stored& stored) const;
   void add_upload(ProgramBuilder& program, size_t group, BufferId target) const;
+  void add_tensor_sum(ProgramBuilder& program, size_t group) const;
   bool sums_replicas_last(const GroupState& state) const;
 
   const Schedule& schedule_;

@@ -3,54 +3,43 @@
 #include <algorithm>
 #include <utility>
 
-#include "planner/native/activation_stash.h"
-#include "planner/native/gather_queue.h"
-#include "planner/native/optimizer_steps.h"
+#include "models/tensor_split.h"
+#include "planner/native/relay.h"
+#include "planner/native/stage_passes.h"
 #include "planner/rules/kernel_table.h"
+#include "planner/schedule/pipeline.h"
 
 namespace headroom {
 namespace {
 
-enum class Detail : uint8_t { operators, outline };
-
+// Writes one stage's programs.
 class Lowering {
  public:
-  Lowering(const Job& job, const Strategy& strategy, const Schedule& schedule, std::vector<Buffer>& buffers,
-           Detail detail)
-      : model_(*schedule.model),
-        strategy_(strategy),
-        context_(rule_context(job, strategy)),
-        is_outline_(detail == Detail::outline),
-        needs_norm_first_(passes_over_a_batch(job, strategy) > 1),
-        first_trained_(first_trained_block(model_)),
+  Lowering(const StagePlan& stage, std::vector<Buffer>& buffers)
+      : stage_(stage),
+        strategy_(stage.strategy),
         buffers_(buffers),
-        state_(schedule, strategy, buffers),
-        optimizer_(job, strategy, state_, buffers),
-        passes_(describe_blocks()),
-        stash_(offloaded_bytes(), strategy.prefetch_depth > 0, buffers),
-        batch_(declare_mirrored(buffers, BatchLayout{context_.tokens(), context_.most_samples}.bytes(), DType::byte)) {
-    if (const std::optional<Rope>& rope = model_.rope) {
-      rope_table_ =
-          declare_mirrored(buffers, context_.seq_len * rope->head_width() * bytes_of(context_.dtype), context_.dtype);
-    }
-  }
+        state_(stage.schedule, strategy_, stage.blocks, buffers),
+        optimizer_(stage.job, strategy_, state_, buffers),
+        passes_(stage, state_, optimizer_, buffers),
+        relay_(stage.index, strategy_.degrees.pipeline,
+               rule_context(stage.job, strategy_).value_bytes(stage.schedule.model->hidden_width()), buffers) {}
 
   // Call first, while only the persistent buffers are declared.
   Program load() {
     ProgramBuilder program(buffers_, Phase::load);
     Step& allocate = program.add(Action::allocate, Lane::compute, {});
     for (BufferId id = 0; id < buffers_.size(); ++id) allocate.makes.push_back(id);
-    if (model_.rope) {
-      program.add(Action::fill_rope, Lane::host, {{Role::target, rope_table_.pinned, Access::write}});
-      add_copy(program, rope_table_.pinned, rope_table_.device);
-    }
-    for (size_t group = 0; group < model_.groups.size(); ++group) state_.add_load(program, group);
+    passes_.add_fill_rope(program);
+    for (size_t group = 0; group < stage_.schedule.placements.size(); ++group) state_.add_load(program, group);
     return std::move(program).finish();
   }
 
   Program step() {
+    const bool is_outline = stage_.detail == Detail::outline;
+    const bool is_pipelined = strategy_.degrees.pipeline > 1 && !is_outline;
     ProgramBuilder program(buffers_, Phase::forward);
-    program.reserve(model_.blocks.size() * (is_outline_ ? 40 : 128));
+    program.reserve(block_count() * (is_outline ? 40 : 128) * (is_pipelined ? 2 : 1));
     optimizer_.add_clear_sums(program);
     if (strategy_.optimizer == Optimizer::lomo) {
       add_lomo_update(program);
@@ -58,16 +47,11 @@ class Lowering {
     }
     add_clear_gradients(program);
     program.end_section(1);
-
-    const int64_t last_rounds = state_.has_work_after_last_micro_batch() ? 1 : strategy_.grad_accum;
-    if (last_rounds < strategy_.grad_accum) {
-      add_next_batch(program);
-      add_passes(program, /*is_last=*/false, {});
-      program.end_section(strategy_.grad_accum - last_rounds);
+    if (is_pipelined) {
+      add_pipelined_passes(program);
+    } else {
+      add_passes(program);
     }
-    add_next_batch(program);
-    add_passes(program, /*is_last=*/true, {});
-    program.end_section(last_rounds);
 
     program.set_phase(Phase::optimizer);
     optimizer_.add_gradient_squares(program);
@@ -78,15 +62,11 @@ class Lowering {
 
   Program evaluate() {
     ProgramBuilder program(buffers_, Phase::eval);
-    program.reserve(model_.blocks.size() * 24);
+    program.reserve(block_count() * 24);
     add_zero(program, optimizer_.loss_sum());
-    add_next_batch(program, Phase::eval);
-    GatherQueue gathers(program, state_, groups_going_forward());
-    BufferId value = kNoBuffer;
-    for (size_t block = 0; block < passes_.size(); ++block) {
-      value = passes_[block].add_forward(program, buffers_of(block), value, ForwardMode::evaluate).output();
-      gathers.advance();
-    }
+    passes_.add_batch(program, Action::read_batch);
+    const BufferId input = relay_.add_receive(program, Side::earlier, /*sends_too=*/false);
+    relay_.add_post(program, Side::later, passes_.add_evaluation(program, input), /*sends_now=*/true);
     optimizer_.add_read_loss(program);
     return std::move(program).finish();
   }
@@ -98,188 +78,97 @@ class Lowering {
   }
 
  private:
-  std::vector<BlockPasses> describe_blocks() const {
-    std::vector<BlockPasses> passes;
-    for (size_t block = 0; block < model_.blocks.size() && !is_outline_; ++block)
-      passes.emplace_back(model_, block, context_);
-    return passes;
-  }
+  size_t block_count() const { return stage_.blocks.end - stage_.blocks.first; }
 
-  // The first layers wait longest for their backward pass.
-  std::vector<int64_t> offloaded_bytes() const {
-    const int64_t layers = offloaded_layers(model_, strategy_).activations;
-    std::vector<int64_t> bytes(model_.blocks.size());
-    for (size_t block = first_trained_; block < passes_.size(); ++block) {
-      if (is_among_first_layers(block, layers)) bytes[block] = passes_[block].kept_bytes(is_checkpointed(block));
-    }
-    return bytes;
-  }
-
-  bool is_among_first_layers(size_t block, int64_t count) const {
-    return model_.blocks[block].role == BlockRole::layer && model_.blocks[block].layer < count;
-  }
-
-  bool is_checkpointed(size_t block) const {
-    return is_among_first_layers(block, is_outline_ ? model_.layers : strategy_.checkpointed_layers);
-  }
-
-  // A lookup's gradient does not depend on its table.
-  bool backward_reads_weights(size_t block) const { return model_.blocks[block].role > BlockRole::positions; }
-
-  // The group to whose gradients the block adds, if any.
-  size_t trained_group(size_t block) const {
-    const Block& described = model_.blocks[block];
-    return state_[described.group].is_trainable() ? described.group : described.adapter_group;
-  }
-
-  BlockBuffers buffers_of(size_t block) const {
-    const GroupState& own = state_[model_.blocks[block].group];
-    const size_t adapters = model_.blocks[block].adapter_group;
-    return {own.whole_weights(),
-            own.whole_gradients,
-            adapters == kNone ? kNoBuffer : state_[adapters].whole_weights(),
-            adapters == kNone ? kNoBuffer : state_[adapters].whole_gradients,
-            batch_.device,
-            rope_table_.device,
-            optimizer_.loss_sum()};
-  }
-
-  std::vector<size_t> groups_going_forward() const {
-    std::vector<size_t> groups;
-    std::ranges::transform(model_.blocks, std::back_inserter(groups), &Block::group);
-    return groups;
-  }
-
-  void add_next_batch(ProgramBuilder& program, Phase phase = Phase::forward) const {
-    program.set_phase(phase);
-    program.add(Action::read_batch, Lane::host, {{Role::target, batch_.pinned, Access::write}});
-    add_copy(program, batch_.pinned, batch_.device);
+  void add_next_batch(ProgramBuilder& program) const {
+    program.set_phase(Phase::forward);
+    passes_.add_batch(program, Action::read_batch);
   }
 
   void add_clear_gradients(ProgramBuilder& program) const {
     for (const size_t group : state_.trainable_groups()) state_.add_clear_gradients(program, group);
   }
 
+  void add_passes(ProgramBuilder& program) const {
+    const int64_t last_rounds = state_.has_work_after_last_micro_batch() ? 1 : strategy_.grad_accum;
+    if (last_rounds < strategy_.grad_accum) {
+      add_next_batch(program);
+      passes_.add_both(program, /*is_last=*/false, {});
+      program.end_section(strategy_.grad_accum - last_rounds);
+    }
+    add_next_batch(program);
+    passes_.add_both(program, /*is_last=*/true, {});
+    program.end_section(last_rounds);
+  }
+
+  // Every forward pass makes the same buffers, each in its own frame, so any backward pass finds them.
+  void add_pipelined_passes(ProgramBuilder& program) const {
+    const BufferId first_going_forward = program.next_buffer();
+    BufferId first_going_back = first_going_forward;
+    StagePasses::Values values;
+    for (const Round& round :
+         one_forward_one_backward(stage_.index, strategy_.degrees.pipeline, strategy_.grad_accum)) {
+      for (const Turn& turn : round.turns) {
+        program.make_again_from(turn.is_backward ? first_going_back : first_going_forward);
+        if (turn.is_backward) {
+          program.set_phase(Phase::backward);
+          passes_.add_batch(program, Action::reread_batch);
+          const BufferId gradient = relay_.add_receive(program, Side::later, turn.sends_first);
+          relay_.add_post(program, Side::earlier, passes_.add_backward(program, values, gradient, turn.is_final),
+                          turn.sends_last);
+        } else {
+          add_next_batch(program);
+          values = passes_.add_forward(program, relay_.add_receive(program, Side::earlier, turn.sends_first));
+          relay_.add_post(program, Side::later, values.back().output(), turn.sends_last);
+          first_going_back = program.next_buffer();
+        }
+      }
+      program.end_section(round.repeats, round.uncut_repeats);
+    }
+    for (const size_t group : state_.trainable_groups()) {
+      if (state_[group].is_on_both_ends) state_.add_after_backward(program, group, /*is_complete=*/true);
+    }
+  }
+
   void add_lomo_update(ProgramBuilder& program) const {
+    const bool needs_norm_first = passes_over_a_batch(stage_.job, strategy_) > 1;
     add_next_batch(program);
     add_clear_gradients(program);
-    add_passes(program, /*is_last=*/true, {.measures = true, .updates = !needs_norm_first_});
+    passes_.add_both(program, /*is_last=*/true, {.measures = true, .updates = !needs_norm_first});
     program.set_phase(Phase::optimizer);
     optimizer_.add_read_loss_and_norm(program);
-    if (!needs_norm_first_) return;
+    if (!needs_norm_first) return;
     program.set_phase(Phase::forward);
     add_clear_gradients(program);
-    add_passes(program, /*is_last=*/true, {.updates = true});
+    passes_.add_both(program, /*is_last=*/true, {.updates = true});
   }
 
-  void add_outlined(ProgramBuilder& program, size_t block, OutlinePass pass) const {
-    const BlockBuffers buffers = buffers_of(block);
-    Step& step = program.add(Action::forward, Lane::compute, {});
-    step.block = block;
-    step.op = static_cast<size_t>(pass);
-    // The loss first reads its weights in its backward step.
-    const bool is_idle = pass == OutlinePass::forward && block + 1 == model_.blocks.size();
-    if (is_idle || pass == OutlinePass::after_gradients) return;
-    step.uses.push_back({Role::batch, buffers.batch});
-    if (pass != OutlinePass::backward || backward_reads_weights(block))
-      step.uses.push_back({Role::weights, buffers.weights});
-    if (pass == OutlinePass::backward && trained_group(block) != kNone)
-      step.uses.push_back({Role::gradients, state_[trained_group(block)].whole_gradients, Access::update});
-  }
-
-  BlockValues add_forward(ProgramBuilder& program, size_t block, BufferId input, ForwardMode mode) const {
-    if (!is_outline_) return passes_[block].add_forward(program, buffers_of(block), input, mode);
-    add_outlined(program, block, mode == ForwardMode::recompute ? OutlinePass::recompute : OutlinePass::forward);
-    return {{kNoBuffer}};
-  }
-
-  BufferId add_backward(ProgramBuilder& program, size_t block, const BlockValues& values, BufferId gradient) const {
-    if (!is_outline_) return passes_[block].add_backward(program, buffers_of(block), values, gradient);
-    add_outlined(program, block, OutlinePass::backward);
-    add_outlined(program, block, OutlinePass::after_gradients);
-    return kNoBuffer;
-  }
-
-  // Forward and backward over one micro-batch.
-  void add_passes(ProgramBuilder& program, bool is_last, InBackward work) const {
-    const size_t head = model_.blocks.size() - 1;
-    std::vector<size_t> groups = groups_going_forward();
-    for (size_t block = head; block-- > first_trained_;) {
-      if (backward_reads_weights(block)) groups.push_back(model_.blocks[block].group);
-    }
-    GatherQueue gathers(program, state_, std::move(groups));
-
-    std::vector<BlockValues> values;
-    for (size_t block = 0; block <= head; ++block) {
-      const bool keeps = block >= first_trained_ && !is_checkpointed(block);
-      values.push_back(add_forward(program, block, values.empty() ? kNoBuffer : values.back().output(),
-                                   keeps ? ForwardMode::keep : ForwardMode::discard));
-      if (block != head) gathers.advance();
-      if (stash_.holds(block))
-        stash_.add_after_forward(program, block, passes_[block].kept(values.back(), is_checkpointed(block)));
-    }
-    stash_.add_first_uploads(program);
-    add_backward_pass(program, gathers, values, is_last, work);
-  }
-
-  void add_backward_pass(ProgramBuilder& program, GatherQueue& gathers, std::vector<BlockValues>& values, bool is_last,
-                         InBackward work) const {
-    // LOMO turns to a group one block later, by when its reduction has ended.
-    size_t waiting = kNone;
-    const auto finish_waiting = [&] {
-      if (waiting != kNone) optimizer_.add_in_backward(program, std::exchange(waiting, kNone), work);
-    };
-    const size_t head = model_.blocks.size() - 1;
-    BufferId gradient = kNoBuffer;
-    for (size_t block = head + 1; block-- > first_trained_;) {
-      const size_t group = trained_group(block);
-      program.set_phase(block == head ? Phase::loss : Phase::backward);
-      if (group != kNone && waiting != kNone && state_[waiting].whole_gradients == state_[group].whole_gradients)
-        finish_waiting();
-      if (stash_.holds(block))
-        stash_.add_before_backward(program, block, passes_[block].kept(values[block], is_checkpointed(block)));
-      if (is_checkpointed(block))
-        values[block] = add_forward(program, block, values[block].input(), ForwardMode::recompute);
-      if (group != kNone) state_.add_before_backward(program, group);
-      gradient = add_backward(program, block, values[block], gradient);
-      if (backward_reads_weights(block)) gathers.advance();
-      finish_waiting();
-      if (group == kNone) continue;
-
-      // A tied weight's gradient is whole only after the embedding.
-      const bool is_complete = is_last && (block == 0 || group != model_.blocks.front().group);
-      state_.add_after_backward(program, group, is_complete);
-      if (is_complete && (work.measures || work.updates)) waiting = group;
-    }
-    finish_waiting();
-  }
-
-  const Model& model_;
+  const StagePlan& stage_;
   const Strategy& strategy_;
-  RuleContext context_;
-  bool is_outline_;
-  bool needs_norm_first_;
-  size_t first_trained_;
   std::vector<Buffer>& buffers_;
   ModelState state_;
   OptimizerSteps optimizer_;
-  std::vector<BlockPasses> passes_;
-  ActivationStash stash_;
-  Mirrored batch_;
-  Mirrored rope_table_;
+  StagePasses passes_;
+  Relay relay_;
 };
 
 Schedule lower_programs(const Job& job, const Strategy& strategy, bool is_for_run) {
-  Schedule schedule = empty_native_schedule(job, strategy);
-  RankSchedule& rank = schedule.rank_classes.front();
-  Lowering lowering(job, strategy, schedule, rank.buffers, Detail::operators);
-  rank.load = lowering.load();
-  rank.step = lowering.step();
-  rank.evaluate = lowering.evaluate();
-  if (job.workload.saves) rank.save = lowering.for_trainable_groups(Phase::save, &ModelState::add_save);
-  if (is_for_run) {
-    rank.checkpoint = lowering.for_trainable_groups(Phase::save, &ModelState::add_checkpoint);
-    rank.restore = lowering.for_trainable_groups(Phase::load, &ModelState::add_restore);
+  Schedule schedule = empty_native_schedule(job, strategy, native_model(job, strategy));
+  for (const BlockRange& blocks : blocks_by_stage(*schedule.model, strategy)) {
+    const int64_t index = std::ssize(schedule.stages);
+    RankSchedule rank{.frames = micro_batches_in_flight(index, schedule.mesh.pipeline, strategy.grad_accum),
+                      .resident_workspace_bytes = resident_workspace_bytes(job.cluster)};
+    const StagePlan stage{job, strategy, schedule, index, blocks, rank.frames};
+    Lowering lowering(stage, rank.buffers);
+    rank.load = lowering.load();
+    rank.step = lowering.step();
+    rank.evaluate = lowering.evaluate();
+    if (job.workload.saves) rank.save = lowering.for_trainable_groups(Phase::save, &ModelState::add_save);
+    if (is_for_run) {
+      rank.checkpoint = lowering.for_trainable_groups(Phase::save, &ModelState::add_checkpoint);
+      rank.restore = lowering.for_trainable_groups(Phase::load, &ModelState::add_restore);
+    }
+    schedule.stages.push_back(std::move(rank));
   }
   return schedule;
 }
@@ -298,18 +187,20 @@ size_t first_trained_block(const Model& model) {
   return static_cast<size_t>(first - model.blocks.begin());
 }
 
-Schedule empty_native_schedule(const Job& job, const Strategy& strategy) {
-  Schedule schedule;
-  schedule.model =
-      strategy.tuning == Tuning::full ? job.model : std::make_shared<Model>(with_adapters(*job.model, strategy.lora));
-  schedule.mesh.shards = shard_group(job, strategy);
-  schedule.mesh.replicas = job.cluster.gpus / schedule.mesh.shards;
-  schedule.communicators = schedule.mesh.shards > 1 && schedule.mesh.replicas > 1 ? 2 : 1;
+std::shared_ptr<const Model> native_model(const Job& job, const Strategy& strategy) {
+  const int64_t ranks = strategy.degrees.tensor;
+  if (strategy.tuning == Tuning::full && ranks == 1) return job.model;
+  Model model = strategy.tuning == Tuning::full ? *job.model : with_adapters(*job.model, strategy.lora);
+  return std::make_shared<Model>(ranks == 1 ? std::move(model) : split_across_ranks(std::move(model), {ranks}));
+}
+
+// Padding gives every rank of a stage the same buffers.
+Schedule empty_native_schedule(const Job& job, const Strategy& strategy, std::shared_ptr<const Model> model) {
+  Schedule schedule{.mesh = mesh_of(job, strategy), .model = std::move(model)};
+  const bool is_tied = schedule.model->blocks.front().group == schedule.model->blocks.back().group;
+  schedule.communicators = std::max<int64_t>(1, schedule.mesh.groups(is_tied && strategy.tuning == Tuning::full));
   for (const ParameterGroup& group : schedule.model->groups)
     schedule.placements.push_back(place_group(group, schedule.mesh));
-  // Padding gives every rank the same buffers, so there is one class.
-  schedule.rank_classes.push_back(
-      {.ranks = job.cluster.gpus, .resident_workspace_bytes = resident_workspace_bytes(job.cluster)});
   return schedule;
 }
 
@@ -323,7 +214,12 @@ Schedule lower_native_for_run(const Job& job, const Strategy& strategy) {
 
 Program outline_native_step(const Job& job, const Strategy& strategy, const Schedule& empty) {
   std::vector<Buffer> buffers;
-  return Lowering(job, strategy, empty, buffers, Detail::outline).step();
+  const StagePlan stage{.job = job,
+                        .strategy = strategy,
+                        .schedule = empty,
+                        .blocks = blocks_by_stage(*empty.model, strategy).front(),
+                        .detail = Detail::outline};
+  return Lowering(stage, buffers).step();
 }
 
 }  // namespace headroom

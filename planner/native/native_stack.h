@@ -6,15 +6,18 @@
 
 namespace headroom {
 
-// The model with any adapters, the mesh and the placements, and no buffers or steps yet.
-Schedule empty_native_schedule(const Job& job, const Strategy& strategy);
+// The job's model with any adapters, as one rank of a tensor group has it.
+std::shared_ptr<const Model> native_model(const Job& job, const Strategy& strategy);
+// That model, the mesh and the placements, and no stages yet.
+Schedule empty_native_schedule(const Job& job, const Strategy& strategy, std::shared_ptr<const Model> model);
 
 Schedule lower_native(const Job& job, const Strategy& strategy);
 // With the programs that write and read checkpoints, which no prediction needs.
 Schedule lower_native_for_run(const Job& job, const Strategy& strategy);
 
 // An update in outline, for the search: a step stands for each pass of a block, and has no cost. It holds for any
-// micro-batch, and has a recomputation for every layer. `empty` is from empty_native_schedule.
+// micro-batch, and has a recomputation for every layer. Of a pipeline, it is the first stage working alone. `empty` is
+// from empty_native_schedule.
 enum class OutlinePass : uint8_t { forward, recompute, backward, after_gradients };
 constexpr auto names_of(OutlinePass /*tag*/) {
   return spellings("forward", "recompute", "backward", "after gradients");

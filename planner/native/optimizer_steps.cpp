@@ -39,7 +39,7 @@ void OptimizerSteps::add_gradient_squares(ProgramBuilder& program) const {
 }
 
 void OptimizerSteps::add_total(ProgramBuilder& program, const Mirrored& value) const {
-  for (const MeshAxis axis : {MeshAxis::shard, MeshAxis::replica}) {
+  for (const MeshAxis axis : {MeshAxis::tensor, MeshAxis::shard, MeshAxis::replica, MeshAxis::pipeline}) {
     if (state_.mesh().size_of(axis) > 1) add_reduction(program, Action::all_reduce, axis, value.device);
   }
   add_copy(program, value.device, value.pinned);

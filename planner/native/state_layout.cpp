@@ -62,8 +62,11 @@ class Layout {
     if (!described.is_trainable()) return state;
 
     const bool is_lomo = strategy_.optimizer == Optimizer::lomo;
-    state.has_gradient_slot = is_lomo || stage >= 2 || leaves_device;
-    declare_gradients(state, block.role, /*keeps_total=*/!is_lomo || !described.parameters.front().tied_names.empty());
+    const bool is_tied = !described.parameters.front().tied_names.empty();
+    // The two ends can sum their gradients only once the pipeline has drained.
+    state.is_on_both_ends = is_tied && schedule_.mesh.pipeline > 1;
+    state.has_gradient_slot = (is_lomo || stage >= 2 || leaves_device) && !state.is_on_both_ends;
+    declare_gradients(state, block.role, /*keeps_total=*/!is_lomo || is_tied);
     declare_moments(state, has_fp32_master);
     return state;
   }
@@ -145,12 +148,12 @@ class Layout {
 
 }  // namespace
 
-std::vector<GroupState> lay_out_state(const Schedule& schedule, const Strategy& strategy,
+std::vector<GroupState> lay_out_state(const Schedule& schedule, const Strategy& strategy, const BlockRange& blocks,
                                       std::vector<Buffer>& buffers) {
   const Model& model = *schedule.model;
   Layout layout(schedule, strategy, buffers);
   std::vector<GroupState> states(model.groups.size());
-  for (size_t index = model.blocks.size(); index-- > 0;) {
+  for (size_t index = blocks.end; index-- > blocks.first;) {
     const Block& block = model.blocks[index];
     for (const size_t group : {block.group, block.adapter_group}) {
       if (group != kNone && states[group].master.buffer == kNoBuffer) states[group] = layout.declare(block, group);

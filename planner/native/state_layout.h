@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "planner/job/job.h"
+#include "planner/job/model_parallelism.h"
 #include "planner/native/slots.h"
 
 namespace headroom {
@@ -24,6 +24,7 @@ struct GroupState {
 
   BufferId whole_gradients = kNoBuffer;  // what operators add to; fp32, as all gradients are
   bool has_gradient_slot = false;        // those are a slot, and are reduced after every micro-batch
+  bool is_on_both_ends = false;          // of a pipeline, as tied weights are
   BufferId gradient_staging = kNoBuffer;
   BufferId gradients = kNoBuffer;  // an update's total. LOMO has none, but for a tied weight
 
@@ -37,8 +38,10 @@ struct GroupState {
   BufferId whole_weights() const { return weight_slot == kNoBuffer ? weights : weight_slot; }
 };
 
-// Declares the buffers, and returns them by group. The schedule gives the model, the mesh and the placements.
-std::vector<GroupState> lay_out_state(const Schedule& schedule, const Strategy& strategy, std::vector<Buffer>& buffers);
+// Declares the buffers of a stage's blocks, and returns them by group. The schedule gives the model, the mesh and the
+// placements.
+std::vector<GroupState> lay_out_state(const Schedule& schedule, const Strategy& strategy, const BlockRange& blocks,
+                                      std::vector<Buffer>& buffers);
 
 // 16-bit state is updated in fp32, this many elements at a time.
 inline constexpr int64_t kWidenedElements = int64_t{1} << 22U;

@@ -28,8 +28,12 @@ void add_eager(OperatorRule& rule, const SampleSizes& sample, const Operator& op
   backward = forward;
   backward.insert(backward.end(), {4 * sample.query_elements, score_bytes, 4 * sample.rows});
 
+  // A rank with only some of the heads draws the masks of all.
+  const int64_t mask_elements = sample.rows * sample.tokens * context.tensor_ranks;
+  const int64_t mask_workspace_bytes =
+      dropout_workspace_bytes(mask_elements, context) + (op.cut == Cut::none ? 0 : 4 * mask_elements);
   const auto describe = [&](PassRule& pass, double sweeps) {
-    pass.scratch.workspace_bytes = op.dropout > 0 ? dropout_workspace_bytes(sample.rows * sample.tokens, context) : 0;
+    pass.scratch.workspace_bytes = op.dropout > 0 ? mask_workspace_bytes : 0;
     pass.cost.flops = 2 * std::exchange(pass.cost.attention_flops, 0);  // the masked half is computed too
     pass.cost.is_16_bit = false;
     pass.cost.memory_bytes += sweeps * static_cast<double>(context.samples) * static_cast<double>(score_bytes);
@@ -105,7 +109,7 @@ OperatorRule attention_rule(const Operator& op, const RuleContext& context) {
 
   OperatorRule rule{.saves_inputs = true,
                     .saves_output = is_fused,
-                    .statistics_bytes = is_fused ? 4 * context.samples * sample.rows : 0,
+                    .statistics_bytes = is_fused ? 4 * context.tokens() * shape.heads : 0,
                     .forward = elementwise_rule(query_width + key_width, 2, launches, context),
                     .backward = elementwise_rule(query_width + key_width, 4, launches, context)};
   // Two products over the causal half of the scores going forward, and five going back.

@@ -22,6 +22,31 @@ PassRule matmul_rule(int64_t rows, int64_t inner, int64_t columns, int products,
                    .is_16_bit = context.is_16_bit()}};
 }
 
+// Each token's row in the rank's part of the vocabulary, and whether it is another rank's.
+void add_own_vocabulary(PassRule& pass, const RuleContext& context) {
+  auto& temporaries = pass.scratch.temporary_bytes;
+  temporaries.insert(temporaries.end(), {8 * context.tokens(), context.tokens()});
+  pass.cost.launches += 4;
+}
+
+// A rank draws a sample's whole mask, and keeps its own part.
+int64_t mask_workspace_bytes(const Operator& op, int64_t width, const RuleContext& context) {
+  if (op.cut != Cut::tokens && op.cut != Cut::inputs) return dropout_workspace_bytes(context.seq_len * width, context);
+  const int64_t elements = context.seq_len * op.uncut_size;
+  return dropout_workspace_bytes(elements, context) + (elements * bytes_of(context.dtype));
+}
+
+// A sum is made in place, and the rank's own tokens are then copied out.
+OperatorRule exchange_rule(const Operator& op, int64_t whole_width, const RuleContext& context) {
+  const double bytes = real(context.value_bytes(whole_width));
+  const PassRule gather{.cost = {.link_bytes = bytes, .launches = 1, .exchanges = 1}};
+  PassRule scatter = gather;
+  scatter.cost.exchanges_sum = true;
+  scatter.cost.memory_bytes = 2 * bytes / real(context.tensor_ranks);
+  if (op.kind == OperatorKind::gather) return {.forward = gather, .backward = scatter};
+  return {.forward = scatter, .backward = gather};
+}
+
 OperatorRule lookup_rule(const Operator& op, int64_t width, const RuleContext& context) {
   const bool adds_to_input = op.kind == OperatorKind::position_embedding;
   OperatorRule rule{.passes_gradient = adds_to_input,
@@ -29,6 +54,9 @@ OperatorRule lookup_rule(const Operator& op, int64_t width, const RuleContext& c
                     .backward = elementwise_rule(width, 5, 2, context)};
   rule.backward.scratch.temporary_bytes = {4 * context.tokens() * width};
   rule.backward.scratch.workspace_bytes = index_add_workspace_bytes(width, context);
+  if (op.cut == Cut::outputs) {
+    for (PassRule* pass : {&rule.forward, &rule.backward}) add_own_vocabulary(*pass, context);
+  }
   if (op.padding_id) rule.backward.scratch.temporary_bytes.push_back(context.tokens());
   return rule;
 }
@@ -68,7 +96,7 @@ void add_adapter(OperatorRule& rule, const Operator& op, int64_t rank, int64_t i
     scratch.temporary_bytes.assign(static_cast<size_t>(narrow_values), context.value_bytes(rank));
     if (op.dropout > 0) {
       scratch.temporary_bytes.push_back(context.value_bytes(input_width));
-      scratch.workspace_bytes += dropout_workspace_bytes(context.seq_len * input_width, context);
+      scratch.workspace_bytes += mask_workspace_bytes(op, input_width, context);
       input_sweeps += 6;
       pass.cost.launches += real(context.samples) + 2;
     }
@@ -90,18 +118,26 @@ OperatorRule rope_rule(const Operator& op, int64_t width, const RuleContext& con
 OperatorRule loss_rule(bool trains, int64_t width, int64_t vocabulary, const RuleContext& context) {
   const int64_t chunk_tokens = context.loss_chunk_tokens;
   const double chunks = real(context.tokens()) / real(chunk_tokens);
-  const auto pass = [&](int products, double sweeps) {
+  const double sweeps = context.is_cpu && context.tensor_ranks == 1 ? 2 : 8;
+  const auto pass = [&](int products) {
     PassRule rule = matmul_rule(chunk_tokens, width, vocabulary, products, context);
     rule.scratch.temporary_bytes = {4 * chunk_tokens * vocabulary, 3 * (4 * chunk_tokens)};
     rule.cost.flops *= chunks;
     rule.cost.memory_bytes = chunks * (rule.cost.memory_bytes + (sweeps * 4 * real(chunk_tokens * vocabulary)));
     rule.cost.launches = chunks * (rule.cost.launches + sweeps + 4);
+    if (context.tensor_ranks == 1) return rule;
+    // For each chunk, the ranks gather the logarithms of their sums.
+    const int64_t gathered_bytes = 4 * chunk_tokens * context.tensor_ranks;
+    add_own_vocabulary(rule, context);
+    rule.scratch.temporary_bytes.insert(rule.scratch.temporary_bytes.end(),
+                                        {4 * context.tokens(), gathered_bytes + (4 * chunk_tokens)});
+    rule.cost.launches += 10 * chunks;
+    rule.cost.exchanges = chunks;
+    rule.cost.link_bytes = real(gathered_bytes);
     return rule;
   };
-  OperatorRule rule{.saves_inputs = true,
-                    .backward_reads_weights = true,
-                    .forward = pass(1, context.is_cpu ? 2 : 8),
-                    .backward = pass(trains ? 3 : 2, context.is_cpu ? 2 : 8)};
+  OperatorRule rule{
+      .saves_inputs = true, .backward_reads_weights = true, .forward = pass(1), .backward = pass(trains ? 3 : 2)};
   if (context.is_16_bit()) rule.backward.scratch.temporary_bytes.push_back(2 * chunk_tokens * vocabulary);
   return rule;
 }
@@ -147,9 +183,12 @@ OperatorRule rule_by_kind(const Model& model, const Block& block, const Operator
     case OperatorKind::dropout: {
       // The mask is drawn again in backward, not saved.
       PassRule pass = elementwise_rule(width, 6, real(context.samples) + 2, context);
-      pass.scratch.workspace_bytes = dropout_workspace_bytes(context.seq_len * width, context);
+      pass.scratch.workspace_bytes = mask_workspace_bytes(op, width, context);
       return {.forward = pass, .backward = pass};
     }
+    case OperatorKind::gather:
+    case OperatorKind::scatter:
+      return exchange_rule(op, op.kind == OperatorKind::gather ? width : input_width, context);
     case OperatorKind::scale:
     case OperatorKind::experts:
       throw std::logic_error("the native stack has no rule for " + name_of(op.kind));
@@ -162,7 +201,9 @@ OperatorRule rule_by_kind(const Model& model, const Block& block, const Operator
 }  // namespace
 
 RuleContext rule_context(const Job& job, const Strategy& strategy) {
-  const int64_t tokens = strategy.micro_batch * job.workload.seq_len;
+  const int64_t ranks = strategy.degrees.tensor;
+  const int64_t tokens = round_up(strategy.micro_batch * job.workload.seq_len, ranks);
+  const int64_t padding_samples = ceil_div(ranks - 1, job.workload.seq_len);
   return {.samples = strategy.micro_batch,
           .seq_len = job.workload.seq_len,
           .dtype = strategy.compute_dtype(),
@@ -170,8 +211,9 @@ RuleContext rule_context(const Job& job, const Strategy& strategy) {
           .loss_chunk_tokens = strategy.loss == Loss::chunked ? std::min(strategy.loss_chunk_tokens, tokens) : tokens,
           .is_cpu = job.cluster.is_cpu(),
           .threads = job.cluster.threads_per_rank,
-          .most_samples = strategy.micro_batch * job.workload.samples_per_sequence,
-          .is_deterministic = job.workload.is_deterministic && !job.cluster.is_cpu()};
+          .most_samples = (strategy.micro_batch * job.workload.samples_per_sequence) + padding_samples,
+          .is_deterministic = job.workload.is_deterministic && !job.cluster.is_cpu(),
+          .tensor_ranks = ranks};
 }
 
 PassRule elementwise_rule(int64_t width, double operands, double launches, const RuleContext& context) {

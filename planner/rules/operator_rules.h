@@ -4,6 +4,7 @@
 
 #include "planner/job/job.h"
 #include "planner/schedule/schedule.h"
+#include "support/units.h"
 
 namespace headroom {
 
@@ -18,8 +19,10 @@ struct RuleContext {
   int64_t threads = 1;
   int64_t most_samples = 0;  // shorter ones, packed into the same tokens
   bool is_deterministic = false;
+  int64_t tensor_ranks = 1;
 
-  int64_t tokens() const { return samples * seq_len; }
+  // A micro-batch is padded until the tensor group can share its tokens.
+  int64_t tokens() const { return tensor_ranks == 1 ? samples * seq_len : round_up(samples * seq_len, tensor_ranks); }
   bool is_16_bit() const { return dtype != DType::fp32; }
   int64_t value_bytes(int64_t width) const { return tokens() * width * bytes_of(dtype); }
 };

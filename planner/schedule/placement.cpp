@@ -1,6 +1,7 @@
 #include "planner/schedule/placement.h"
 
 #include <algorithm>
+#include <array>
 
 #include "support/units.h"
 
@@ -16,17 +17,24 @@ int64_t Mesh::size_of(MeshAxis axis) const {
       return replicas * shards;
     case MeshAxis::tensor:
       return tensor;
+    case MeshAxis::ends:
+      return std::min<int64_t>(2, pipeline);
     case MeshAxis::pipeline:
       break;
   }
   return pipeline;
 }
 
-int64_t Mesh::index_of(int64_t rank, MeshAxis axis) const {
-  int64_t stride = axis == MeshAxis::tensor ? 1 : tensor;
-  if (axis == MeshAxis::replica) stride *= shards;
-  if (axis == MeshAxis::pipeline) stride *= shards * replicas;
-  return rank / stride % size_of(axis);
+int64_t Mesh::stride_of(MeshAxis axis) const {
+  if (axis == MeshAxis::tensor) return 1;
+  if (axis == MeshAxis::shard || axis == MeshAxis::data) return tensor;
+  if (axis == MeshAxis::replica) return tensor * shards;
+  return tensor * shards * replicas * (axis == MeshAxis::ends ? std::max<int64_t>(1, pipeline - 1) : 1);
+}
+
+int64_t Mesh::groups(bool has_tied_weights) const {
+  const std::array sizes = {replicas, shards, tensor, pipeline, has_tied_weights ? pipeline - 1 : 1};
+  return std::ranges::count_if(sizes, [](int64_t size) { return size > 1; });
 }
 
 GroupPlacement place_group(const ParameterGroup& group, const Mesh& mesh) {
@@ -49,6 +57,34 @@ GroupPlacement place_group(const ParameterGroup& group, const Mesh& mesh) {
 RowRange owned_rows(const Parameter& parameter, const ParameterPlacement& placement, int64_t shard) {
   const int64_t first = std::min(parameter.rows(), shard * placement.share_rows);
   return {first, std::min(placement.share_rows, parameter.rows() - first)};
+}
+
+bool is_first_holder(const Parameter& parameter, const Mesh& mesh, int64_t rank) {
+  return (parameter.cut || mesh.index_of(rank, MeshAxis::tensor) == 0) &&
+         (parameter.tied_names.empty() || mesh.index_of(rank, MeshAxis::pipeline) == 0);
+}
+
+std::vector<Patch> patches_of(const Parameter& parameter, const RowRange& rows, int64_t tensor_rank) {
+  const int64_t width = parameter.row_elements();
+  if (rows.count == 0) return {};
+  if (!parameter.cut) return {{0, rows.first * width, rows.count * width}};
+  const auto [dimension, whole_size, pieces] = *parameter.cut;
+  const int64_t own_piece = parameter.shape[dimension] / pieces;
+  const int64_t whole_piece = whole_size / pieces;
+  const int64_t real_size = std::min(own_piece, whole_piece - (tensor_rank * own_piece));
+  std::vector<Patch> patches;
+  for (int64_t piece = 0; piece < pieces && real_size > 0; ++piece) {
+    const int64_t own = piece * own_piece;
+    const int64_t whole = (piece * whole_piece) + (tensor_rank * own_piece);
+    if (dimension == 1) {
+      patches.push_back({own, (rows.first * whole_size) + whole, real_size, rows.count, width, whole_size});
+      continue;
+    }
+    const int64_t first = std::max(own, rows.first);
+    const int64_t count = std::min(own + real_size, rows.first + rows.count) - first;
+    if (count > 0) patches.push_back({(first - rows.first) * width, (whole + first - own) * width, count * width});
+  }
+  return patches;
 }
 
 }  // namespace headroom

@@ -8,8 +8,12 @@
 
 namespace headroom {
 
-// `data` is replica and shard together: the ranks that see different samples.
-enum class MeshAxis : uint8_t { replica, shard, data, tensor, pipeline };
+// `data` is replica and shard together: the ranks that see different samples. `ends` joins the first stage and the
+// last.
+enum class MeshAxis : uint8_t { replica, shard, data, tensor, pipeline, ends };
+constexpr auto names_of(MeshAxis /*tag*/) {
+  return spellings("replica", "shard", "data", "tensor", "pipeline", "ends");
+}
 
 // Ranks are numbered with the tensor axis innermost, so that its groups stay within a node.
 struct Mesh {
@@ -20,7 +24,13 @@ struct Mesh {
 
   int64_t ranks() const { return replicas * shards * tensor * pipeline; }
   int64_t size_of(MeshAxis axis) const;
-  int64_t index_of(int64_t rank, MeshAxis axis) const;
+  // How far apart neighbours on an axis are numbered.
+  int64_t stride_of(MeshAxis axis) const;
+  int64_t index_of(int64_t rank, MeshAxis axis) const { return rank / stride_of(axis) % size_of(axis); }
+  // The axis along which tied weights meet. Two stages need no group apart from the pipeline's.
+  MeshAxis axis_of_ends() const { return pipeline > 2 ? MeshAxis::ends : MeshAxis::pipeline; }
+  // The groups of ranks that a rank of the first stage is in.
+  int64_t groups(bool has_tied_weights) const;
 };
 
 // Every shard holds the same number of whole rows. Rows past the parameter's end are padding, and stay zero.
@@ -49,5 +59,20 @@ struct RowRange {
   int64_t count = 0;
 };
 RowRange owned_rows(const Parameter& parameter, const ParameterPlacement& placement, int64_t shard);
+
+// A parameter that is not cut is on every rank of a tensor group, and a tied one on two stages.
+bool is_first_holder(const Parameter& parameter, const Mesh& mesh, int64_t rank);
+
+// Equal runs of a tensor's elements, as they lie in a rank's buffer and in the whole tensor.
+struct Patch {
+  int64_t own_first = 0;
+  int64_t whole_first = 0;
+  int64_t run_elements = 0;
+  int64_t runs = 1;
+  int64_t own_stride = 0;
+  int64_t whole_stride = 0;  // 0 unless the tensor is cut by its columns
+};
+// Where some rows of a rank's part of a parameter belong. Padding is in no patch.
+std::vector<Patch> patches_of(const Parameter& parameter, const RowRange& rows, int64_t tensor_rank);
 
 }  // namespace headroom

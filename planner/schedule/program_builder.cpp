@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <ranges>
 
 namespace headroom {
 
@@ -17,16 +16,16 @@ Step& ProgramBuilder::add(Action action, Lane lane, std::initializer_list<Use> u
 }
 
 BufferId ProgramBuilder::make(Step& step, int64_t bytes, MemoryKind kind) {
-  const auto id = static_cast<BufferId>(buffers_.size());
-  buffers_.push_back({.bytes = bytes, .kind = kind});
+  const BufferId id = next_buffer_++;
+  if (id == buffers_.size()) buffers_.push_back({.bytes = bytes, .kind = kind});
   step.makes.push_back(id);
   return id;
 }
 
-void ProgramBuilder::end_section(int64_t repeats) {
+void ProgramBuilder::end_section(int64_t repeats, int64_t uncut_repeats) {
   const StepId first = program_.sections.empty() ? 0 : program_.sections.back().end;
   const auto end = static_cast<StepId>(program_.steps.size());
-  if (end > first) program_.sections.push_back({first, end, repeats});
+  if (end > first) program_.sections.push_back({first, end, repeats, uncut_repeats});
 }
 
 Program ProgramBuilder::finish() && {
@@ -36,16 +35,30 @@ Program ProgramBuilder::finish() && {
   return std::move(program_);
 }
 
+// A pass begins where a batch is read. What a backward pass of its own uses is freed there, and not going forward.
 void ProgramBuilder::free_after_last_use() {
-  std::vector<bool> is_freed(buffers_.size());
-  for (Step& step : std::ranges::subrange(program_.steps.rbegin(), program_.steps.rend())) {
-    const auto free_here = [&](BufferId id) {
-      if (buffers_[id].is_persistent || is_freed[id]) return;
-      is_freed[id] = true;
-      step.frees.push_back(id);
-    };
-    for (const Use& use : step.uses) free_here(use.buffer);
-    for (const BufferId id : step.makes) free_here(id);
+  struct Life {
+    uint32_t freeing_pass = 0;
+    bool reaches_backward = false;
+  };
+  if (buffers_.empty() || buffers_.back().is_persistent) return;
+  std::vector<Life> lives(buffers_.size());
+  uint32_t pass = 0;
+  for (auto last = program_.steps.rbegin(); last != program_.steps.rend();) {
+    auto end = std::find_if(last, program_.steps.rend(), [](const Step& step) {
+      return step.action == Action::read_batch || step.action == Action::reread_batch;
+    });
+    const bool is_backward = end != program_.steps.rend() && (end++)->action == Action::reread_batch;
+    for (++pass; last != end; ++last) {
+      const auto free_here = [&](BufferId id) {
+        Life& life = lives[id];
+        if (buffers_[id].is_persistent || life.freeing_pass == pass || (life.reaches_backward && !is_backward)) return;
+        life = {pass, is_backward};
+        last->frees.push_back(id);
+      };
+      for (const Use& use : last->uses) free_here(use.buffer);
+      for (const BufferId id : last->makes) free_here(id);
+    }
   }
 }
 

@@ -10,7 +10,8 @@ namespace headroom {
 // is freed after its last use, and a step waits for every step on another lane that it could race with.
 class ProgramBuilder {
  public:
-  ProgramBuilder(std::vector<Buffer>& buffers, Phase phase) : buffers_(buffers), phase_(phase) {}
+  ProgramBuilder(std::vector<Buffer>& buffers, Phase phase)
+      : buffers_(buffers), next_buffer_(static_cast<BufferId>(buffers.size())), phase_(phase) {}
 
   void set_phase(Phase phase) { phase_ = phase; }
   const Buffer& buffer(BufferId id) const { return buffers_[id]; }
@@ -20,8 +21,11 @@ class ProgramBuilder {
   Step& last_step() { return program_.steps.back(); }
   void reserve(size_t steps) { program_.steps.reserve(steps); }
   BufferId make(Step& step, int64_t bytes, MemoryKind kind);
+  // A pass that is written again makes the buffers that it made the first time.
+  BufferId next_buffer() const { return next_buffer_; }
+  void make_again_from(BufferId id) { next_buffer_ = id; }
 
-  void end_section(int64_t repeats);
+  void end_section(int64_t repeats, int64_t uncut_repeats = 0);
   Program finish() &&;
 
  private:
@@ -29,6 +33,7 @@ class ProgramBuilder {
   void order_lanes();
 
   std::vector<Buffer>& buffers_;
+  BufferId next_buffer_;
   Phase phase_;
   Program program_;
 };

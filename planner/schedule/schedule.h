@@ -101,6 +101,7 @@ enum class Action : uint8_t {
   read_state,       // a checkpoint of the run -> its one buffer, whose role says which state it is
   write_state,      // the reverse
   read_batch,       // the next micro-batch -> target
+  reread_batch,     // the oldest micro-batch that awaits its backward pass -> target
   fill_rope,        // cosines and sines for every position -> target
   forward,          // one operator; makes its outputs, then its statistics if it has any
   backward,         // one operator; makes its inputs' gradients and adds to its parameters'
@@ -109,7 +110,9 @@ enum class Action : uint8_t {
   unstash,          // makes those inputs again from source
   all_gather,       // source's share -> target's whole
   reduce_scatter,   // sums target over the ranks; only each rank's share of the result is kept
-  all_reduce,       // sums target over the ranks
+  all_reduce,       // sums target over the ranks; on the tensor axis, only the parameters that are not cut
+  post,             // input -> target, to be relayed
+  relay,            // with the stage across a boundary, at once: sends source, and makes what it receives
   cast_vote,        // square_sum = zero, followed by whether this rank asks to stop
   sum_squares,      // square_sum += gradients squared
   read_values,      // loss_sum and square_sum -> readings, for the host to decide by
@@ -119,9 +122,9 @@ enum class Action : uint8_t {
 };
 constexpr auto names_of(Action /*tag*/) {
   return spellings("allocate", "zero", "release", "copy", "accumulate", "read weights", "write weights", "read state",
-                   "write state", "read batch", "fill RoPE table", "forward", "backward", "add gradients", "stash",
-                   "unstash", "all-gather", "reduce-scatter", "all-reduce", "cast vote", "sum squares", "read values",
-                   "average rows", "scale gradients", "update");
+                   "write state", "read batch", "reread batch", "fill RoPE table", "forward", "backward",
+                   "add gradients", "stash", "unstash", "all-gather", "reduce-scatter", "all-reduce", "post", "relay",
+                   "cast vote", "sum squares", "read values", "average rows", "scale gradients", "update");
 }
 
 constexpr bool is_collective(Action action) {
@@ -168,6 +171,9 @@ struct Cost {
   double memory_bytes = 0;  // through the memory of the lane's own processor
   double link_bytes = 0;    // the size of a copy, or the whole buffer of a collective
   double launches = 0;
+  // Of an operator that works with its tensor group: how many collectives of `link_bytes`, and whether they sum.
+  double exchanges = 0;
+  bool exchanges_sum = false;
   bool is_16_bit = false;
   // Of a step that stands for many kernels: those that run apart from its `flops`.
   double fp32_flops = 0;
@@ -190,7 +196,8 @@ struct Step {
   Lane lane = Lane::compute;
   Phase phase{};
   Guard guard = Guard::always;
-  MeshAxis axis{};  // of a collective
+  MeshAxis axis{};        // of a step that communicates
+  uint16_t boundary = 0;  // of a relay: between this stage and the next
   size_t group = kNone;
   size_t block = kNone;
   size_t op = kNone;
@@ -203,12 +210,22 @@ struct Step {
   Cost cost;
   uint32_t first_event = 0;
   uint32_t end_event = 0;
+
+  // A rank starts these in the order of issue, whatever their lanes.
+  bool communicates() const { return is_collective(action) || action == Action::relay || cost.exchanges > 0; }
+  bool crosses_stages() const { return communicates() && axis >= MeshAxis::pipeline; }
 };
 
 struct Section {
   StepId first = 0;
   StepId end = 0;
   int64_t repeats = 1;
+  // Played on top of any limit, so that every stage of a pipeline is cut short by the same micro-batches.
+  int64_t uncut_repeats = 0;
+
+  int64_t rounds(int64_t most_repeats) const {
+    return repeats - uncut_repeats <= most_repeats ? repeats : uncut_repeats + most_repeats;
+  }
 };
 
 // Every lane is idle when a program starts.
@@ -221,16 +238,35 @@ struct Program {
   template <typename Visitor>
   void for_each_step(int64_t most_repeats, const Visitor& visit) const {
     for (const Section& section : sections) {
-      for (int64_t round = 0; round < section.repeats && round < most_repeats; ++round) {
+      for (int64_t round = 0; round < section.rounds(most_repeats); ++round) {
         for (StepId id = section.first; id < section.end; ++id) visit(id, steps[id]);
       }
     }
   }
 };
 
-// One rank, standing for all ranks that do the same.
+// Each micro-batch in flight has a frame: its own copy of the buffers that are not persistent.
+class FrameCursor {
+ public:
+  explicit FrameCursor(int64_t frames) : frames_(static_cast<size_t>(frames)) {}
+
+  // Call for each step in the order of issue. Returns the frame that it works in.
+  size_t enter(const Step& step) {
+    if (step.action == Action::read_batch) frame_ = opened_++ % frames_;
+    if (step.action == Action::reread_batch) frame_ = resumed_++ % frames_;
+    return frame_;
+  }
+
+ private:
+  size_t frames_;
+  size_t frame_ = 0;
+  size_t opened_ = 0;
+  size_t resumed_ = 0;
+};
+
+// One rank, standing for all the ranks of its stage.
 struct RankSchedule {
-  int64_t ranks = 1;
+  int64_t frames = 1;  // the most micro-batches in flight
   std::vector<Buffer> buffers;
   int64_t resident_workspace_bytes = 0;  // what kernel libraries keep for the whole run
   bool is_only_process = false;          // one process drives all the GPUs
@@ -241,6 +277,11 @@ struct RankSchedule {
   Program save;
   Program checkpoint;  // these two allocate nothing, and are written only for a run
   Program restore;
+
+  size_t place_of(BufferId id, size_t frame) const {
+    return frame == 0 || buffers[id].is_persistent ? id : id + (frame * buffers.size());
+  }
+  size_t places() const { return static_cast<size_t>(frames) * buffers.size(); }
 };
 
 struct AllocatorSettings {
@@ -255,9 +296,9 @@ struct Schedule {
   int64_t stages_in_turn = 1;              // GPUs that each do as much as the rank described, one after another
   int64_t interpreter_bytes = 0;           // what each process holds beyond LibTorch
   int64_t communicators = 1;               // NCCL takes its buffers for each
-  std::shared_ptr<const Model> model;      // of the native stack: the job's, with any adapters
+  std::shared_ptr<const Model> model;      // of the native stack: the job's, with any adapters, as one rank has it
   std::vector<GroupPlacement> placements;  // by parameter group
-  std::vector<RankSchedule> rank_classes;
+  std::vector<RankSchedule> stages;
 };
 
 // One micro-batch in one buffer, so that it is one copy. Samples lie end to end, without padding.

@@ -8,6 +8,8 @@
 #include <optional>
 #include <tuple>
 
+#include "planner/schedule/pipeline.h"
+
 namespace headroom {
 namespace {
 
@@ -92,18 +94,21 @@ bool can_reach(Lane lane, const Use& use, Place place) {
 // Follows each buffer's life through one rank's programs.
 class LifeChecker {
  public:
-  explicit LifeChecker(const std::vector<Buffer>& buffers) : buffers_(buffers), lives_(buffers.size()) {}
+  explicit LifeChecker(const RankSchedule& rank) : rank_(rank), buffers_(rank.buffers), lives_(rank.places()) {}
 
   void check(const char* name, const Program& program) {
     const IssuedSteps issued = issue(name, program);
     for (Life& life : lives_) life = {.state = life.state};
+    FrameCursor frames(rank_.frames);
     for (size_t index = 0; index < issued.ids.size(); ++index) {
       const Step& step = program.steps[issued.ids[index]];
+      frame_ = frames.enter(step);
       const std::string fault = advance(step, issued.clocks[index]);
       if (!fault.empty()) reject(name, issued.ids[index], step, fault);
     }
-    for (BufferId id = 0; id < buffers_.size(); ++id) {
-      if (!buffers_[id].is_persistent && lives_[id].state != State::absent) {
+    for (size_t place = 0; place < lives_.size(); ++place) {
+      const size_t id = place % buffers_.size();
+      if (!buffers_[id].is_persistent && lives_[place].state != State::absent) {
         throw ScheduleError(fmt::format("{} program: buffer {} is never freed", name, id));
       }
     }
@@ -118,9 +123,13 @@ class LifeChecker {
     Clock reads;
   };
 
+  Life& life_of(BufferId id) { return lives_[rank_.place_of(id, frame_)]; }
+
   // Returns the fault, if there is one.
   std::string advance(const Step& step, const Clock& now) {
-    if (is_collective(step.action) && step.lane != Lane::network) return "a collective must be on the network lane";
+    const bool may_stall_compute = step.axis == MeshAxis::tensor || step.action == Action::relay;
+    if (step.communicates() && step.lane != Lane::network && !(may_stall_compute && step.lane == Lane::compute))
+      return "a collective must be on the network lane";
     const auto is_readings = [](const Use& use) { return use.role == Role::readings; };
     if (step.guard != Guard::always && std::ranges::none_of(step.uses, is_readings))
       return "is guarded, but uses no readings";
@@ -132,21 +141,21 @@ class LifeChecker {
       if (const char* fault = touch(step.lane, use, now)) return fmt::format("buffer {} {}", use.buffer, fault);
     }
     for (const BufferId id : step.makes) {
-      if (lives_[id].state != State::absent) return fmt::format("buffer {} is made twice", id);
-      lives_[id].state = buffers_[id].is_persistent ? State::undefined : State::written;
-      lives_[id].writes[step.lane] = now[step.lane];
+      if (life_of(id).state != State::absent) return fmt::format("buffer {} is made twice", id);
+      life_of(id).state = buffers_[id].is_persistent ? State::undefined : State::written;
+      life_of(id).writes[step.lane] = now[step.lane];
     }
     for (const BufferId id : step.frees) {
-      if (lives_[id].state == State::absent || buffers_[id].is_persistent)
+      if (life_of(id).state == State::absent || buffers_[id].is_persistent)
         return fmt::format("buffer {} cannot be freed", id);
-      lives_[id].state = State::absent;
+      life_of(id).state = State::absent;
     }
     return "";
   }
 
   const char* touch(Lane lane, const Use& use, const Clock& now) {
     const Buffer& buffer = buffers_[use.buffer];
-    Life& life = lives_[use.buffer];
+    Life& life = life_of(use.buffer);
     const auto has_finished = [&now](const Clock& accesses) {
       return std::ranges::equal(accesses.values, now.values, std::less_equal());
     };
@@ -169,49 +178,74 @@ class LifeChecker {
     return nullptr;
   }
 
+  const RankSchedule& rank_;
   const std::vector<Buffer>& buffers_;
   std::vector<Life> lives_;
+  size_t frame_ = 0;
 };
 
-auto collectives_of(const RankSchedule& rank) {
-  std::vector<std::tuple<const Program RankSchedule::*, Action, MeshAxis, Guard, double, int64_t>> collectives;
-  for (const auto member : {&RankSchedule::load, &RankSchedule::step, &RankSchedule::evaluate, &RankSchedule::save,
-                            &RankSchedule::checkpoint, &RankSchedule::restore}) {
-    const Program& program = rank.*member;
-    for (const Section& section : program.sections) {
-      for (StepId id = section.first; id < section.end; ++id) {
-        const Step& step = program.steps[id];
-        if (is_collective(step.action))
-          collectives.emplace_back(member, step.action, step.axis, step.guard, step.cost.link_bytes, section.repeats);
-      }
+struct NamedProgram {
+  const char* name;
+  const Program RankSchedule::* member;
+};
+constexpr std::array<NamedProgram, 6> kPrograms = {{{"load", &RankSchedule::load},
+                                                    {"step", &RankSchedule::step},
+                                                    {"evaluate", &RankSchedule::evaluate},
+                                                    {"save", &RankSchedule::save},
+                                                    {"checkpoint", &RankSchedule::checkpoint},
+                                                    {"restore", &RankSchedule::restore}}};
+
+// A stage's own ranks run one program, so only what crosses stages can differ. A send is taken to wait for its
+// receiver.
+void check_stages_meet(const Schedule& schedule, const NamedProgram& named) {
+  const auto step_at = [&](const StageStep& at) -> const Step& {
+    return (schedule.stages[at.stage].*named.member).steps[at.step];
+  };
+  const auto check_match = [&](std::span<const StageStep> together) {
+    const Step& first = step_at(together.front());
+    for (const StageStep& at : together.subspan(1)) {
+      const Step& step = step_at(at);
+      const bool transfers_match = step.action != Action::relay ||
+                                   (first.uses.size() == step.makes.size() && first.makes.size() == step.uses.size());
+      if (transfers_match && std::tie(first.guard, first.cost.link_bytes) == std::tie(step.guard, step.cost.link_bytes))
+        continue;
+      reject(named.name, at.step, step,
+             fmt::format("stages {} and {} could deadlock, since one does not send what the other awaits",
+                         together.front().stage, at.stage));
     }
+  };
+  const std::vector<StageStep> stuck = play_stages(schedule, named.member, kRoundsChecked, check_match);
+  if (!stuck.empty()) {
+    reject(
+        named.name, stuck.front().step, step_at(stuck.front()),
+        fmt::format("stage {} could deadlock, waiting for a stage that never comes to that step", stuck.front().stage));
   }
-  return collectives;
+
+  const auto rounds_left_out = [&named](const RankSchedule& rank) {
+    int64_t rounds = 0;
+    for (const Section& section : (rank.*named.member).sections)
+      rounds += section.repeats - section.rounds(kRoundsChecked);
+    return rounds;
+  };
+  for (const RankSchedule& rank : schedule.stages) {
+    if (rounds_left_out(rank) != rounds_left_out(schedule.stages.front()))
+      throw ScheduleError(fmt::format("{} program: stages could deadlock, since some repeat more often", named.name));
+  }
 }
 
 }  // namespace
 
 void verify(const Schedule& schedule) {
-  int64_t ranks = 0;
-  for (const RankSchedule& rank : schedule.rank_classes) {
-    LifeChecker checker(rank.buffers);
-    checker.check("load", rank.load);
+  if (std::ssize(schedule.stages) != schedule.mesh.pipeline) throw ScheduleError("the stages do not cover the mesh");
+  for (const NamedProgram& named : kPrograms) check_stages_meet(schedule, named);
+  for (const RankSchedule& rank : schedule.stages) {
+    LifeChecker checker(rank);
     // An update may follow any program, so it is checked after each.
-    checker.check("step", rank.step);
-    for (const auto& [name, program] : {std::pair("step", &rank.step),
-                                        {"evaluate", &rank.evaluate},
-                                        {"save", &rank.save},
-                                        {"checkpoint", &rank.checkpoint},
-                                        {"restore", &rank.restore}}) {
-      checker.check(name, *program);
+    for (const auto& [name, member] : kPrograms) {
+      checker.check(name, rank.*member);
       checker.check("step", rank.step);
     }
-    if (collectives_of(rank) != collectives_of(schedule.rank_classes.front())) {
-      throw ScheduleError("ranks do not issue the same collectives in the same order");
-    }
-    ranks += rank.ranks;
   }
-  if (ranks != schedule.mesh.ranks()) throw ScheduleError("the rank classes do not cover the mesh");
 }
 
 }  // namespace headroom

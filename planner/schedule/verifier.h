@@ -16,7 +16,7 @@ class ScheduleError : public std::logic_error {
 // - only persistent buffers leave the compute lane, and each lane touches only places that it can reach;
 // - a step waits only for steps issued before it, so lanes cannot deadlock;
 // - a guarded step depends on the readings that decide it;
-// - all ranks issue the same collectives in the same order, on one lane.
+// - every step that crosses stages meets its match on the others, so stages cannot deadlock.
 void verify(const Schedule& schedule);
 
 }  // namespace headroom

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "planner/job/model_parallelism.h"
 #include "planner/search/search.h"
 
 namespace headroom {
@@ -63,6 +64,7 @@ std::vector<Variant> variants_of(const Job& job, const Choices& choices, const A
 double merit_of(const Variant& variant) {
   if (with_defaults(variant.job, variant.choices).micro_batch * variant.job.workload.seq_len > kMostMicroBatchTokens)
     return 0;
+  if (!why_not_parallel(variant.job, variant.choices).empty()) return 0;
   const std::optional<Prediction> fastest = find_fastest(variant.job, variant.choices);
   if (!fastest) return 0;
   return tokens_per_second_per_gpu(variant.job, *fastest) / std::pow(kLeastGain, variant.flags.size());

@@ -1,11 +1,13 @@
 #include "planner/search/bounds.h"
 
 #include <algorithm>
+#include <numeric>
 #include <span>
 #include <utility>
 
 #include "planner/native/block_passes.h"
 #include "planner/native/state_layout.h"
+#include "planner/schedule/pipeline.h"
 #include "planner/simulator/timeline.h"
 #include "support/units.h"
 
@@ -22,7 +24,8 @@ int64_t repeats_of(const Section& section, int64_t grad_accum) {
 }
 
 struct BlockBounds {
-  EnumMap<OutlinePass, double> seconds;
+  PassSeconds seconds;
+  double once_seconds = 0;  // all but the recomputation
   int64_t peak_bytes = 0;
   std::array<int64_t, 2> kept_bytes{};  // without checkpointing, and with it
 };
@@ -42,8 +45,9 @@ int64_t peak_bytes_of(const Program& program, const std::vector<Buffer>& buffers
 }
 
 // Writes the block's passes alone, with its own output standing for the gradient that comes back.
-BlockBounds bound_block(const Model& model, size_t block, bool is_trained, const RuleContext& context,
+BlockBounds bound_block(const Schedule& empty, size_t block, bool is_trained, const RuleContext& context,
                         const Cluster& cluster) {
+  const Model& model = *empty.model;
   const BlockPasses passes(model, block, context);
   std::vector<Buffer> buffers = {{.is_persistent = true}};
   const BlockBuffers stand_ins{0, 0, 0, 0, 0, 0, 0};
@@ -59,10 +63,10 @@ BlockBounds bound_block(const Model& model, size_t block, bool is_trained, const
 
   BlockBounds bounds{.peak_bytes = peak_bytes_of(program, buffers)};
   if (is_trained) bounds.kept_bytes = {passes.kept_bytes(false), passes.kept_bytes(true)};
-  EnumMap<OutlinePass, double>& seconds = bounds.seconds;
+  PassSeconds& seconds = bounds.seconds;
   bool has_met_weights = false;
   for (const Step& step : std::span(program.steps).subspan(1)) {
-    const double own_seconds = compute_seconds(step.cost, cluster);
+    const double own_seconds = step_seconds(step, empty.mesh, cluster);
     if (step.phase == Phase::forward) {
       seconds[OutlinePass::forward] += own_seconds;
       if (passes.is_recomputed(step.op)) seconds[OutlinePass::recompute] += own_seconds;
@@ -75,6 +79,7 @@ BlockBounds bound_block(const Model& model, size_t block, bool is_trained, const
     if (has_met_weights) seconds[OutlinePass::after_gradients] += own_seconds;
     if (trains) seconds[OutlinePass::backward] += std::exchange(seconds[OutlinePass::after_gradients], 0);
   }
+  bounds.once_seconds = seconds[OutlinePass::forward] + seconds[OutlinePass::backward] + seconds[OutlinePass::after_gradients];
   return bounds;
 }
 
@@ -83,51 +88,97 @@ int64_t window_of(const Block& block) {
   return op == block.operators.end() ? -1 : op->attention.window_tokens;
 }
 
+struct StageBounds {
+  double seconds = 0;  // of one micro-batch, as is the next
+  int64_t stashed_bytes = 0;
+  PlacedBytes bytes;
+};
+
+// `turns` is by block, and beyond any level for a block that is no layer.
+StageBounds bound_stage(std::span<const BlockBounds> blocks, std::span<const int64_t> turns,
+                        const ActivationLevel& level, int64_t frames) {
+  StageBounds stage;
+  int64_t kept_bytes = 0;
+  int64_t slot_bytes = 0;
+  for (size_t block = 0; block < blocks.size(); ++block) {
+    const BlockBounds& bounds = blocks[block];
+    const bool is_checkpointed = turns[block] < level.checkpointed_layers;
+    const bool is_offloaded = turns[block] < level.offloaded_layers;
+    stage.seconds += bounds.once_seconds + (is_checkpointed ? bounds.seconds[OutlinePass::recompute] : 0);
+    stage.bytes.device = std::max(stage.bytes.device, kept_bytes + bounds.peak_bytes);
+    const int64_t own_bytes = bounds.kept_bytes.at(is_checkpointed ? 1 : 0);
+    (is_offloaded ? stage.stashed_bytes : kept_bytes) += own_bytes;
+    if (is_offloaded) slot_bytes = std::max(slot_bytes, own_bytes);
+  }
+  // Past this, nothing fits anyway.
+  const auto times = [](int64_t bytes, int64_t count) { return std::min(bytes, int64_t{1} << 52U) * count; };
+  stage.bytes = {stage.bytes.device + slot_bytes + times(kept_bytes, frames - 1), times(stage.stashed_bytes, frames)};
+  return stage;
+}
+
+// For each micro-batch, a stage meets each neighbour once.
+std::vector<double> relay_seconds_by_stage(const Schedule& empty, const RuleContext& context, size_t stages, const Cluster& cluster) {
+  std::vector<double> seconds(stages);
+  Step relay{.action = Action::relay, .axis = MeshAxis::pipeline};
+  relay.cost.link_bytes = static_cast<double>(context.value_bytes(empty.model->hidden_width()));
+  for (; relay.boundary + size_t{1} < stages; ++relay.boundary)
+    seconds[relay.boundary] += seconds[relay.boundary + size_t{1}] = step_seconds(relay, empty.mesh, cluster);
+  return seconds;
+}
+
 }  // namespace
 
-PassBounds::PassBounds(const Job& job, const Strategy& strategy, const Model& trained_model,
+double pipelined_seconds(std::span<const double> seconds_by_stage, int64_t micro_batches) {
+  return std::reduce(seconds_by_stage.begin(), seconds_by_stage.end()) +
+         (static_cast<double>(micro_batches - 1) * std::ranges::max(seconds_by_stage));
+}
+
+PassBounds::PassBounds(const Job& job, const Strategy& strategy, const Schedule& empty,
                        const std::vector<ActivationLevel>& levels) {
-  const std::vector<Block>& blocks = trained_model.blocks;
+  const std::vector<Block>& blocks = empty.model->blocks;
   const RuleContext context = rule_context(job, strategy);
-  const size_t first_trained = first_trained_block(trained_model);
+  const size_t first_trained = first_trained_block(*empty.model);
+  const std::vector<int64_t> turn_of_layer = layer_turns(*empty.model, strategy);
   std::vector<BlockBounds> by_block;
+  std::vector<int64_t> turns;
   for (size_t block = 0; block < blocks.size(); ++block) {
     const bool is_like_the_last = blocks[block].layer > 0 && window_of(blocks[block]) == window_of(blocks[block - 1]);
-    by_block.push_back(is_like_the_last
-                           ? by_block.back()
-                           : bound_block(trained_model, block, block >= first_trained, context, job.cluster));
+    by_block.push_back(is_like_the_last ? by_block.back()
+                                        : bound_block(empty, block, block >= first_trained, context, job.cluster));
     seconds_by_block.push_back(by_block.back().seconds);
+    turns.push_back(blocks[block].role == BlockRole::layer ? turn_of_layer[static_cast<size_t>(blocks[block].layer)]
+                                                           : INT64_MAX);
   }
 
-  const auto rounds = static_cast<double>(strategy.grad_accum * passes_over_a_batch(job, strategy));
+  const std::vector<BlockRange> ranges = blocks_by_stage(*empty.model, strategy);
+  const int64_t rounds = strategy.grad_accum * passes_over_a_batch(job, strategy);
+  stages.resize(ranges.size());
+  std::vector<double> seconds(ranges.size());
+  const std::vector<double> relay_seconds = relay_seconds_by_stage(empty, context, ranges.size(), job.cluster);
+  Step stash{.action = Action::copy, .lane = Lane::to_host};
   for (const ActivationLevel& level : levels) {
-    double seconds = 0;
-    int64_t kept_bytes = 0;
-    int64_t slot_bytes = 0;
-    PlacedBytes peak;
-    for (size_t block = 0; block < blocks.size(); ++block) {
-      const BlockBounds& bounds = by_block[block];
-      const int64_t layer = blocks[block].role == BlockRole::layer ? blocks[block].layer : INT64_MAX;
-      const bool is_checkpointed = layer < level.checkpointed_layers;
-      for (const OutlinePass pass : all_of<OutlinePass>())
-        seconds += pass != OutlinePass::recompute || is_checkpointed ? bounds.seconds[pass] : 0;
-      peak.device = std::max(peak.device, kept_bytes + bounds.peak_bytes);
-      const int64_t own_bytes = bounds.kept_bytes.at(is_checkpointed ? 1 : 0);
-      (layer < level.offloaded_layers ? peak.host : kept_bytes) += own_bytes;
-      if (layer < level.offloaded_layers) slot_bytes = std::max(slot_bytes, own_bytes);
+    for (size_t index = 0; index < ranges.size(); ++index) {
+      const auto [first, end] = ranges[index];
+      const StageBounds bounds =
+          bound_stage(std::span(by_block).subspan(first, end - first), std::span(turns).subspan(first), level,
+                      micro_batches_in_flight(static_cast<int64_t>(index), std::ssize(ranges), rounds));
+      seconds[index] = bounds.seconds + relay_seconds[index];
+      if (index == 0) stash.cost.link_bytes = static_cast<double>(bounds.stashed_bytes);
+      stages[index].bytes.push_back(bounds.bytes);
+      std::vector<int64_t>& least = stages[index].least_device_bytes_so_far;
+      least.push_back(std::min(bounds.bytes.device, least.empty() ? INT64_MAX : least.back()));
     }
-    peak.device += slot_bytes;
-    compute_seconds.push_back(seconds * rounds);
-    bytes.push_back(peak);
-    least_device_bytes_so_far.push_back(
-        std::min(peak.device, bytes.size() > 1 ? least_device_bytes_so_far.back() : INT64_MAX));
+    stash_seconds.push_back(step_seconds(stash, empty.mesh, job.cluster) * static_cast<double>(rounds));
+    compute_seconds.push_back(pipelined_seconds(seconds, rounds));
+    bubble_seconds.push_back(
+        ranges.size() == 1 ? 0 : compute_seconds.back() - ((seconds.front() - relay_seconds.front()) * static_cast<double>(rounds)));
   }
 }
 
-StateBytes::StateBytes(const Schedule& empty, const Strategy& strategy) {
+StateBytes::StateBytes(const Schedule& empty, const Strategy& strategy, const BlockRange& blocks) {
   std::vector<Buffer> buffers;
-  buffers.reserve(8 * empty.placements.size());
-  lay_out_state(empty, strategy, buffers);
+  buffers.reserve(8 * (blocks.end - blocks.first));
+  lay_out_state(empty, strategy, blocks, buffers);
   for (const Buffer& buffer : buffers) {
     PlacedBytes& lasting = buffer.kind == MemoryKind::communication ? slots : own;
     PlacedBytes& sum = buffer.kind == MemoryKind::staging ? staging : lasting;
@@ -139,6 +190,7 @@ Outline::Outline(const Job& job, Strategy strategy, const Schedule& empty) {
   strategy.micro_batch = 1;
   strategy.grad_accum = kOutlinedRounds;
   const Program program = outline_native_step(job, strategy, empty);
+  const std::vector<int64_t> turns = layer_turns(*empty.model, strategy);
   sections_ = program.sections;
   steps_.reserve(program.steps.size());
   program.for_each_step(1, [&](StepId /*id*/, const Step& step) {
@@ -150,7 +202,7 @@ Outline::Outline(const Job& job, Strategy strategy, const Schedule& empty) {
     if (step.block != kNone) {
       timed.block = static_cast<uint32_t>(step.block);
       timed.pass = static_cast<OutlinePass>(step.op);
-      timed.layer = empty.model->blocks[step.block].layer;
+      timed.turn = turns[static_cast<size_t>(empty.model->blocks[step.block].layer)];
     }
   });
   bool has_read_values = false;
@@ -194,7 +246,7 @@ double Outline::seconds(const PassBounds& passes, int64_t grad_accum, int64_t ch
       for (StepId id = section.first; id < section.end; ++id) {
         const TimedStep& step = steps_[id];
         const bool is_pass = step.block != UINT32_MAX;
-        if (is_pass && step.pass == OutlinePass::recompute && step.layer >= checkpointed_layers) continue;
+        if (is_pass && step.pass == OutlinePass::recompute && step.turn >= checkpointed_layers) continue;
         double& clock = lane_free_at[step.lane];
         if (step.lane == Lane::compute) clock += std::exchange(taken_seconds, 0);
         for (uint32_t wait = step.first_wait; wait < step.end_wait; ++wait)

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "planner/hf/behaviour.h"
+#include "planner/job/model_parallelism.h"
 #include "planner/job/validity.h"
 #include "planner/search/search.h"
 #include "planner/search/space.h"
@@ -51,16 +52,21 @@ std::vector<Edit> faster_settings(const Job& job, const Strategy& strategy) {
 
 class EmulatedSearch {
  public:
-  EmulatedSearch(const Job& job, const Choices& choices)
-      : job_(job), choices_(choices), micro_batches_(micro_batch_options(job)) {}
+  EmulatedSearch(const Job& job, const Choices& choices) : job_(job), choices_(choices) {}
 
   void try_grid(LibrarySettings settings) {
+    constexpr int64_t kMostSpareDegree = 4;
+    int64_t least_fitting_degree = kMostGpus;
     for (const Strategy& strategy : open_strategies(job_, choices_)) {
       if (!obstacles(job_, strategy).empty()) continue;
       const bool fits_without_offload =
           !tried_.empty() && best().verdict == Verdict::fits && best().strategy.offload == Offload{};
       if (fits_without_offload && strategy.offload != Offload{}) break;
-      if (try_batches(strategy) || settings == LibrarySettings::kept) continue;
+      // More model parallelism than it takes to fit can still pay, where it spares recomputation.
+      if (strategy.degrees.ranks() > kMostSpareDegree * least_fitting_degree) break;
+      const bool fits = try_batches(strategy);
+      if (fits) least_fitting_degree = std::min(least_fitting_degree, strategy.degrees.ranks());
+      if (fits || settings == LibrarySettings::kept || strategy.stack == Stack::megatron) continue;
       if (const Strategy lean = edited(strategy, lean_settings(strategy)); lean != strategy) try_batches(lean);
     }
   }
@@ -103,11 +109,12 @@ class EmulatedSearch {
   // With checkpointing and without, each up to its largest micro-batch. Returns whether any fits.
   bool try_batches(Strategy strategy) {
     const bool is_batch_open = !choices_.micro_batch && !choices_.grad_accum;
+    const std::vector<int64_t> micro_batches = micro_batch_options(job_, strategy.degrees);
     bool has_fit = false;
     for (const int64_t layers : fixed_or(choices_.checkpointed_layers, {job_.model->layers, 0})) {
       strategy.checkpointed_layers = layers;
-      const int64_t largest = largest_where(1, is_batch_open ? std::ssize(micro_batches_) : 1, [&](int64_t option) {
-        if (is_batch_open) strategy = with_micro_batch(job_, strategy, micro_batches_[static_cast<size_t>(option - 1)]);
+      const int64_t largest = largest_where(1, is_batch_open ? std::ssize(micro_batches) : 1, [&](int64_t option) {
+        if (is_batch_open) strategy = with_micro_batch(job_, strategy, micro_batches[static_cast<size_t>(option - 1)]);
         return tried_.emplace_back(predict(job_, strategy)).verdict == Verdict::fits;
       });
       if (largest == 0) break;
@@ -118,13 +125,26 @@ class EmulatedSearch {
 
   const Job& job_;
   const Choices& choices_;
-  std::vector<int64_t> micro_batches_;
   std::vector<Prediction> tried_;
 };
+
+// The distributed optimizer saves memory and costs no time.
+std::vector<Strategy> megatron_strategies(const Job& job, const Choices& choices) {
+  std::vector<Strategy> strategies;
+  for (const Degrees& degrees : open_degrees(job, choices)) {
+    Choices chosen = with_degrees(choices, degrees);
+    if (!choices.sharding && data_ranks(job, degrees) > 1) chosen.sharding = Sharding::zero1;
+    std::optional<int64_t>& splits_tokens = chosen.settings[Setting::sequence_parallel];
+    if (!splits_tokens && degrees.tensor > 1) splits_tokens = 1;
+    strategies.push_back(with_defaults(job, chosen));
+  }
+  return strategies;
+}
 
 }  // namespace
 
 std::vector<Strategy> open_strategies(const Job& job, const Choices& choices) {
+  if (choices.stack == Stack::megatron) return megatron_strategies(job, choices);
   const bool is_hf = choices.stack == Stack::hf;
   std::vector<Sharding> shardings = {job.cluster.gpus == 1 ? Sharding::none : Sharding::ddp, Sharding::fsdp_full};
   if (is_hf) shardings.insert(shardings.begin() + 1, {Sharding::zero2, Sharding::zero3});
@@ -164,7 +184,7 @@ std::vector<Strategy> open_strategies(const Job& job, const Choices& choices) {
 std::vector<Prediction> try_emulated(const Job& job, const Choices& choices, LibrarySettings settings) {
   EmulatedSearch search(job, choices);
   search.try_grid(settings);
-  if (settings == LibrarySettings::searched) search.try_settings();
+  if (settings == LibrarySettings::searched && choices.stack != Stack::megatron) search.try_settings();
   return std::move(search).ranked();
 }
 

@@ -14,16 +14,18 @@ namespace {
 // Levels of offload are opened in this many runs, each bounded by the outline of its first.
 constexpr int64_t kLevelRuns = 8;
 
-// Sums taken in another order differ by rounding. Times this close are a tie, which the simpler plan wins.
-constexpr double kTie = 1e-9;
+// Bounds leave out fragmentation. A coarse search keeps this part of the room clear, so that few of its replays fail.
+constexpr int64_t kCoarseSlackPercent = 2;
 
-// Bounds leave out activation offload's copies, so thousands of plans that use it can be as good on paper. After this
-// many replays that fit, the best of them stands.
-constexpr size_t kMostFittingReplays = 48;
+bool is_never_slower(const PassBounds& left, const PassBounds& right) {
+  return std::ranges::equal(left.seconds_by_block, right.seconds_by_block, [](const PassSeconds& own, const PassSeconds& theirs) {
+    return std::ranges::equal(own.values, theirs.values, std::less_equal());
+  });
+}
 
 }  // namespace
 
-class NativeSearch::Run {
+class NativeSearch::Run final : public Frontier {
  public:
   Run(NativeSearch& search, const Cluster& cluster, bool takes_tight)
       : search_(search),
@@ -36,36 +38,33 @@ class NativeSearch::Run {
         host_room_bytes_(((takes_tight ? cluster.host_ram_bytes.value_or(INT64_MAX) : comfortable_host_bytes(cluster)) /
                           cluster.gpus_per_node()) -
                          cluster.host.process_bytes) {
+    if (search.grain_ == Grain::coarse && !takes_tight) device_room_bytes_ -= device_room_bytes_ / 100 * kCoarseSlackPercent;
     for (size_t arithmetic = 0; arithmetic < space_.arithmetics.size(); ++arithmetic) {
       const PassBounds& passes = search.passes_[arithmetic];
-      if (passes.least_device_bytes_so_far.back() > device_room_bytes_) continue;
+      if (passes.least_device_bytes() > device_room_bytes_) continue;
       for (size_t spread = 0; spread < space_.spreads.size(); ++spread)
         offer(passes.compute_seconds.front(), Stage::run_of_levels, {0, 0, spread, arithmetic});
     }
   }
 
-  std::optional<Prediction> finish() {
-    for (size_t replays = 0; !queue_.empty() && replays < kMostFittingReplays;) {
-      const Candidate candidate = queue_.top();
-      if (best_ && candidate.seconds >= best_->step_seconds * (1 - (2 * kTie))) break;
-      queue_.pop();
-      const Point& point = candidate.point;
-      if (candidate.stage == Stage::run_of_levels) {
-        open_run(candidate);
-      } else if (candidate.stage == Stage::floored) {
-        const double seconds = search_.outline(point.spread, point.state_level)
-                                   .seconds(search_.passes_[point.arithmetic], grad_accum(point),
-                                            space_.activation_levels[point.activation_level].checkpointed_layers);
-        offer(seconds, Stage::outlined, point);
-      } else if (replay(candidate)) {
-        ++replays;
-      }
+  double bound_seconds() const override { return queue_.empty() ? INFINITY : queue_.top().seconds; }
+
+  std::optional<Prediction> advance() override {
+    const Candidate candidate = queue_.top();
+    queue_.pop();
+    if (candidate.stage == Stage::outlined) return replay(candidate.point);
+    if (candidate.stage == Stage::run_of_levels) {
+      open_run(candidate);
+    } else {
+      Point timed = candidate.point;
+      if (candidate.stage == Stage::floored) timed.arithmetic = search_.faster_siblings_[timed.arithmetic];
+      offer(outlined_seconds(timed, candidate.point), timed == candidate.point ? Stage::outlined : Stage::bounded_by_sibling, candidate.point);
     }
-    return best_;
+    return std::nullopt;
   }
 
  private:
-  enum class Stage : uint8_t { run_of_levels, floored, outlined };
+  enum class Stage : uint8_t { run_of_levels, floored, bounded_by_sibling, outlined };
 
   struct Candidate {
     double seconds = 0;
@@ -78,9 +77,9 @@ class NativeSearch::Run {
   int64_t grad_accum(const Point& point) const { return space_.arithmetics[point.arithmetic].grad_accum; }
 
   int64_t room_bytes_of(const Point& point) const {
-    const int64_t ranks = space_.spreads[point.spread].shard_ranks;
-    const bool has_second_communicator = ranks > 1 && ranks < job_.cluster.gpus && !job_.cluster.is_cpu();
-    return device_room_bytes_ - (has_second_communicator ? collective_library_bytes(job_.cluster.gpu) : 0);
+    const int64_t further_communicators =
+        job_.cluster.is_cpu() ? 0 : search_.empty_schedule(point.spread).communicators - 1;
+    return device_room_bytes_ - (further_communicators * collective_library_bytes(job_.cluster.gpu));
   }
 
   // Rounded down to a grid, so that ties are exact.
@@ -95,31 +94,47 @@ class NativeSearch::Run {
         .floor_seconds(search_.passes_[point.arithmetic].compute_seconds[point.activation_level], grad_accum(point));
   }
 
+  // Of `point`, or a bound on it where `timed` has a faster Arithmetic.
+  double outlined_seconds(const Point& timed, const Point& point) {
+    const size_t level = point.activation_level;
+    const auto [known, is_new] = search_.outlined_seconds_.try_emplace(timed);
+    if (is_new) {
+      const PassBounds& passes = search_.passes_[timed.arithmetic];
+      known->second = passes.bubble_seconds[level] + search_.outline(point.spread, point.state_level).seconds(passes, grad_accum(point), space_.activation_levels[level].checkpointed_layers);
+    }
+    return std::max(known->second, search_.passes_[point.arithmetic].stash_seconds[level]);
+  }
+
   // Moves to the first activation level from here on that the bounds allow, if there is one.
   bool advance_to_room(Point& point) {
-    const PassBounds& passes = search_.passes_[point.arithmetic];
-    const StateBytes& state = search_.state_bytes(point.spread, point.state_level);
-    const int64_t state_host_bytes = state.own.host + state.staging.host;
-    // The cpu device's memory is the host's too.
-    const int64_t room_bytes =
-        std::min(room_bytes_of(point), job_.cluster.is_cpu() ? host_room_bytes_ - state_host_bytes : INT64_MAX) -
-        state.own.device - state.slots.device - state.staging.device;
-    const auto& least = passes.least_device_bytes_so_far;
+    const std::vector<StateBytes>& states = search_.state_bytes(point.spread, point.state_level);
+    const std::vector<PassBounds::Stage>& stages = search_.passes_[point.arithmetic].stages;
+    const int64_t device_bytes = room_bytes_of(point);
     size_t& level = point.activation_level;
-    level = std::max(level,
-                     static_cast<size_t>(std::ranges::lower_bound(least, room_bytes, std::greater()) - least.begin()));
-    while (level < least.size() && passes.bytes[level].device > room_bytes) ++level;
-    return level < least.size() && state_host_bytes + passes.bytes[level].host <= host_room_bytes_;
+    for (size_t stage = 0; stage < stages.size(); ++stage) {
+      const StateBytes& state = states[stage];
+      // The cpu device's memory is the host's too.
+      const int64_t room_bytes =
+          std::min(device_bytes,
+                   job_.cluster.is_cpu() ? host_room_bytes_ - state.own.host - state.staging.host : INT64_MAX) -
+          state.own.device - state.slots.device - state.staging.device;
+      const auto& least = stages[stage].least_device_bytes_so_far;
+      level = std::max(
+          level, static_cast<size_t>(std::ranges::lower_bound(least, room_bytes, std::greater()) - least.begin()));
+      while (level < least.size() && stages[stage].bytes[level].device > room_bytes) ++level;
+      if (level == least.size()) return false;
+    }
+    return states.front().own.host + states.front().staging.host + stages.front().bytes[level].host <= host_room_bytes_;
   }
 
   void open_run(const Candidate& candidate) {
     Point point = candidate.point;
     const size_t end = std::min(point.state_level + run_length_, space_.state_levels.size());
-    const StateBytes& first = search_.state_bytes(point.spread, point.state_level);
+    const StateBytes& first = search_.state_bytes(point.spread, point.state_level).front();
     if (first.own.host > host_room_bytes_) return;
     double seconds = candidate.seconds;
-    if (search_.state_bytes(point.spread, end - 1).own.device + first.slots.device +
-            search_.passes_[point.arithmetic].least_device_bytes_so_far.back() <=
+    if (search_.state_bytes(point.spread, end - 1).front().own.device + first.slots.device +
+            search_.passes_[point.arithmetic].least_device_bytes() <=
         room_bytes_of(point)) {
       seconds = std::max(seconds, floor_seconds(point));
       if (seconds > candidate.seconds * (1 + kTie)) {
@@ -135,21 +150,17 @@ class NativeSearch::Run {
     if (end < space_.state_levels.size()) offer(seconds, Stage::run_of_levels, point);
   }
 
-  // Returns whether it fits. Allocator replay is not monotone, so one that does not goes on a level at a time.
-  bool replay(const Candidate& candidate) {
-    Point point = candidate.point;
-    const Prediction prediction = predict(job_, space_.strategy_at(point));
-    if (takes_tight_ ? prediction.can_run() : prediction.verdict == Verdict::fits) {
-      if (!best_ || prediction.step_seconds < best_->step_seconds * (1 - kTie)) best_ = prediction;
-      return true;
-    }
+  // Allocator replay is not monotone, so one that does not fit goes on a level at a time.
+  std::optional<Prediction> replay(Point point) {
+    Prediction prediction = predict(job_, space_.strategy_at(point));
+    if (takes_tight_ ? prediction.can_run() : prediction.verdict == Verdict::fits) return prediction;
     ++point.activation_level;
     // A higher level of activations takes no less of the host.
     const bool fills_host = !job_.cluster.is_cpu() && prediction.host.peak_bytes / job_.cluster.gpus_per_node() >
                                                           host_room_bytes_ + job_.cluster.host.process_bytes;
     if (prediction.verdict != Verdict::invalid && !fills_host && advance_to_room(point))
       offer(std::max(prediction.step_seconds, floor_seconds(point)), Stage::outlined, point);
-    return false;
+    return std::nullopt;
   }
 
   NativeSearch& search_;
@@ -160,17 +171,28 @@ class NativeSearch::Run {
   int64_t device_room_bytes_;
   int64_t host_room_bytes_;
   std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue_;
-  std::optional<Prediction> best_;
 };
 
-NativeSearch::NativeSearch(const Job& job, const Choices& choices)
+NativeSearch::NativeSearch(const Job& job, const Choices& choices, Grain grain, std::shared_ptr<const Model> model)
     : job_(job),
-      space_(job, choices),
+      grain_(grain),
+      space_(job, choices, grain),
+      model_(std::move(model)),
+      stages_(blocks_by_stage(*model_, space_.base)),
+      empty_by_spread_(space_.spreads.size()),
       state_bytes_(space_.spreads.size() * space_.state_levels.size()),
       outlines_(state_bytes_.size()) {
   for (size_t arithmetic = 0; arithmetic < space_.arithmetics.size(); ++arithmetic)
-    passes_.emplace_back(job, space_.strategy_at({.arithmetic = arithmetic}), *empty_schedule(0).model,
+    passes_.emplace_back(job, space_.strategy_at({.arithmetic = arithmetic}), empty_schedule(0),
                          space_.activation_levels);
+  for (size_t arithmetic = 0; arithmetic < passes_.size(); ++arithmetic) {
+    size_t& fastest = faster_siblings_.emplace_back(arithmetic);
+    for (size_t other = 0; other < passes_.size(); ++other) {
+      if (space_.arithmetics[other].micro_batch == space_.arithmetics[arithmetic].micro_batch &&
+          passes_[other].compute_seconds.front() < passes_[fastest].compute_seconds.front() && is_never_slower(passes_[other], passes_[arithmetic]))
+        fastest = other;
+    }
+  }
 }
 
 size_t NativeSearch::size() const {
@@ -178,15 +200,20 @@ size_t NativeSearch::size() const {
 }
 
 const Schedule& NativeSearch::empty_schedule(size_t spread) {
+  const Schedule*& known = empty_by_spread_[spread];
+  if (known != nullptr) return *known;
   const Strategy strategy = space_.strategy_at({.spread = spread});
   const auto [entry, is_new] = empty_by_shards_.try_emplace(shard_group(job_, strategy));
-  if (is_new) entry->second = empty_native_schedule(job_, strategy);
-  return entry->second;
+  if (is_new) entry->second = empty_native_schedule(job_, strategy, model_);
+  return *(known = &entry->second);
 }
 
-const StateBytes& NativeSearch::state_bytes(size_t spread, size_t state_level) {
-  std::optional<StateBytes>& known = state_bytes_[(spread * space_.state_levels.size()) + state_level];
-  return known ? *known : known.emplace(empty_schedule(spread), space_.strategy_at({state_level, 0, spread}));
+const std::vector<StateBytes>& NativeSearch::state_bytes(size_t spread, size_t state_level) {
+  std::vector<StateBytes>& known = state_bytes_[(spread * space_.state_levels.size()) + state_level];
+  if (!known.empty()) return known;
+  const Strategy strategy = space_.strategy_at({state_level, 0, spread});
+  for (const BlockRange& blocks : stages_) known.emplace_back(empty_schedule(spread), strategy, blocks);
+  return known;
 }
 
 const Outline& NativeSearch::outline(size_t spread, size_t state_level) {
@@ -195,23 +222,20 @@ const Outline& NativeSearch::outline(size_t spread, size_t state_level) {
 }
 
 PlacedBytes NativeSearch::least_bytes(const Point& point) {
-  const StateBytes& state = state_bytes(point.spread, point.state_level);
-  const PlacedBytes& passes = passes_[point.arithmetic].bytes[point.activation_level];
+  const StateBytes& state = state_bytes(point.spread, point.state_level).front();
+  const PlacedBytes& passes = passes_[point.arithmetic].stages.front().bytes[point.activation_level];
   return {state.own.device + state.slots.device + passes.device + gpu_overhead_bytes(job_.cluster),
           state.own.host + state.staging.host + passes.host + job_.cluster.host.process_bytes};
 }
 
-std::optional<Prediction> NativeSearch::fastest(const Cluster& cluster, bool takes_tight) {
-  return Run(*this, cluster, takes_tight).finish();
-}
+std::unique_ptr<Frontier> NativeSearch::open(const Cluster& cluster, bool takes_tight) { return std::make_unique<Run>(*this, cluster, takes_tight); }
 
 Prediction NativeSearch::leanest() {
   if (passes_.empty()) return predict(job_, space_.base);
   const Cluster& cluster = job_.cluster;
   Point best;
   for (size_t arithmetic = 0; arithmetic < passes_.size(); ++arithmetic) {
-    if (passes_[arithmetic].least_device_bytes_so_far.back() <
-        passes_[best.arithmetic].least_device_bytes_so_far.back())
+    if (passes_[arithmetic].least_device_bytes() < passes_[best.arithmetic].least_device_bytes())
       best.arithmetic = arithmetic;
   }
   const auto fullness_of = [&](const Point& point) {

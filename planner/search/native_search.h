@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "planner/search/bounds.h"
@@ -8,14 +9,29 @@
 
 namespace headroom {
 
-// Branch and bound over a Space. Candidates wait in order of a lower bound on their time, which is tightened each time
-// one reaches the front, until it is a full replay. The first replay to reach the front and fit is the fastest plan.
+// Sums taken in another order differ by rounding. Times this close are a tie, which the simpler plan wins.
+inline constexpr double kTie = 1e-9;
+
+// Hands out a search's candidates in order of a lower bound on their time, which is tightened each time one reaches
+// the front, until it is a full replay.
+class Frontier {
+ public:
+  virtual ~Frontier() = default;
+
+  // No plan that is still to come is faster. Infinite once there are none.
+  virtual double bound_seconds() const = 0;
+  // Takes one step with the first candidate, and returns its replay if it fits.
+  virtual std::optional<Prediction> advance() = 0;
+};
+
+// Branch and bound over a Space.
 class NativeSearch {
  public:
-  NativeSearch(const Job& job, const Choices& choices);
+  // `model` is native_model's for these choices.
+  NativeSearch(const Job& job, const Choices& choices, Grain grain, std::shared_ptr<const Model> model);
 
   // On a cluster that differs from the job's only in its memory and margin.
-  std::optional<Prediction> fastest(const Cluster& cluster, bool takes_tight);
+  std::unique_ptr<Frontier> open(const Cluster& cluster, bool takes_tight);
   // The one that comes nearest to fitting.
   Prediction leanest();
   size_t size() const;
@@ -25,16 +41,23 @@ class NativeSearch {
   using Point = Space::Point;
 
   const Schedule& empty_schedule(size_t spread);
-  const StateBytes& state_bytes(size_t spread, size_t state_level);
+  const std::vector<StateBytes>& state_bytes(size_t spread, size_t state_level);  // by stage
   const Outline& outline(size_t spread, size_t state_level);
-  // Of a rank, with what it takes whatever the plan.
+  // Of a rank of the first stage, with what it takes whatever the plan.
   PlacedBytes least_bytes(const Point& point);
 
   const Job& job_;
+  Grain grain_;
   Space space_;
+  std::shared_ptr<const Model> model_;
+  std::vector<BlockRange> stages_;
   std::vector<PassBounds> passes_;
+  // By Arithmetic: the fastest of the same micro-batch that is faster in every pass, or else itself.
+  std::vector<size_t> faster_siblings_;
+  std::map<Point, double> outlined_seconds_;
   std::map<int64_t, Schedule> empty_by_shards_;
-  std::vector<std::optional<StateBytes>> state_bytes_;
+  std::vector<const Schedule*> empty_by_spread_;
+  std::vector<std::vector<StateBytes>> state_bytes_;
   std::vector<std::optional<Outline>> outlines_;
 };
 

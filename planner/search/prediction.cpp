@@ -5,6 +5,7 @@
 
 #include "planner/hf/hf_stack.h"
 #include "planner/job/validity.h"
+#include "planner/megatron/megatron_stack.h"
 #include "planner/native/native_stack.h"
 #include "planner/simulator/timeline.h"
 
@@ -66,6 +67,7 @@ int64_t comfortable_host_bytes(const Cluster& cluster) {
 }
 
 Schedule lower(const Job& job, const Strategy& strategy) {
+  if (strategy.stack == Stack::megatron) return megatron::lower(job, strategy);
   return strategy.stack == Stack::native ? lower_native(job, strategy) : hf::lower(job, strategy);
 }
 
@@ -78,7 +80,8 @@ Prediction predict(const Job& job, const Strategy& strategy, CriticalPath* waits
                         .phase = memory.gpu.peak_phase,
                         .gpu = memory.gpu,
                         .host = memory.host,
-                        .step_seconds = simulate_step_seconds(schedule, job.cluster)};
+                        .step_seconds = simulate_step_seconds(schedule, job.cluster),
+                        .stages = memory.stages};
   if (!obstacles(job, strategy).empty()) {
     prediction.verdict = Verdict::invalid;
     return prediction;

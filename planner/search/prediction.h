@@ -16,6 +16,7 @@ struct Prediction {
   GpuMemory gpu;
   HostMemory host;
   double step_seconds = 0;
+  std::vector<GpuMemory> stages;  // empty without a pipeline
 
   bool can_run() const { return verdict == Verdict::fits || verdict == Verdict::tight; }
 };

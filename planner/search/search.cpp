@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/search/native_search.h"
+#include "planner/search/degree_search.h"
 
 namespace headroom {
 namespace {
@@ -16,14 +16,14 @@ int64_t roomier_bytes(const Prediction& prediction) {
   return prediction.gpu.overhead_bytes + bytes - (bytes / 5);
 }
 
-std::optional<Prediction> fastest_or_tight(NativeSearch& search, const Cluster& cluster) {
+std::optional<Prediction> fastest_or_tight(DegreeSearch& search, const Cluster& cluster) {
   const std::optional<Prediction> fitting = search.fastest(cluster, /*takes_tight=*/false);
   return fitting ? fitting : search.fastest(cluster, /*takes_tight=*/true);
 }
 
 Ranking rank_native(const Job& job, const Choices& choices) {
-  NativeSearch search(job, choices);
-  Ranking ranking{.fastest = fastest_or_tight(search, job.cluster), .had_choice = search.size() != 1};
+  DegreeSearch search(job, choices);
+  Ranking ranking{.fastest = fastest_or_tight(search, job.cluster), .had_choice = search.has_choice()};
   if (!ranking.fastest) return ranking;
   const Prediction& fastest = *ranking.fastest;
 
@@ -40,7 +40,7 @@ Ranking rank_native(const Job& job, const Choices& choices) {
         other.gpu.capacity_bytes - roomier_bytes(ranking.roomier.empty() ? fastest : ranking.roomier.back());
     const std::optional<Prediction> roomier = search.fastest(other, /*takes_tight=*/false);
     if (!roomier) break;
-    ranking.roomier.push_back(predict(job, roomier->strategy));
+    ranking.roomier.push_back(*roomier);
   }
   return ranking;
 }
@@ -77,7 +77,7 @@ int64_t largest_where(int64_t least, int64_t most, const std::function<bool(int6
 
 std::optional<Prediction> find_fastest(const Job& job, const Choices& choices) {
   if (choices.stack != Stack::native) return rank_emulated(job, choices).fastest;
-  NativeSearch search(job, choices);
+  DegreeSearch search(job, choices);
   return fastest_or_tight(search, job.cluster);
 }
 
@@ -103,10 +103,10 @@ int64_t longest_sequence_that_fits(Job job, const Choices& choices) {
 }
 
 Prediction find_leanest(const Job& job, const Choices& choices) {
-  if (choices.stack == Stack::native) return NativeSearch(job, choices).leanest();
+  if (choices.stack == Stack::native) return DegreeSearch(job, choices).leanest();
   Choices lean = choices;
   lean.checkpointed_layers = choices.checkpointed_layers.value_or(job.model->layers);
-  if (!choices.micro_batch && !choices.grad_accum) lean.micro_batch = 1;
+  if (!choices.micro_batch && !choices.grad_accum && choices.stack != Stack::megatron) lean.micro_batch = 1;
   std::vector<Prediction> predictions;
   for (const Strategy& strategy : open_strategies(job, lean)) predictions.push_back(predict(job, strategy));
   return std::ranges::min(predictions, {}, [&job](const Prediction& prediction) {

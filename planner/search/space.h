@@ -1,4 +1,5 @@
-// What the search may choose among on the native stack. Nothing in it changes the result of training.
+// What the search may choose among on the native stack, for given degrees. Nothing in it changes the result of
+// training.
 #pragma once
 
 #include <vector>
@@ -14,7 +15,10 @@ std::vector<Value> fixed_or(const std::optional<Value>& fixed, const std::vector
 }
 
 // For each number of accumulation steps, the smallest micro-batch that needs no more; smallest first.
-std::vector<int64_t> micro_batch_options(const Job& job);
+std::vector<int64_t> micro_batch_options(const Job& job, const Degrees& degrees);
+
+// A coarse space has a few of each list's items, so that many degrees can each be searched.
+enum class Grain : uint8_t { fine, coarse };
 
 // How model state is spread over the ranks.
 struct Spread {
@@ -48,7 +52,7 @@ struct Space {
     auto operator<=>(const Point&) const = default;
   };
 
-  Space(const Job& job, const Choices& choices);
+  Space(const Job& job, const Choices& choices, Grain grain = Grain::fine);
   Strategy strategy_at(const Point& point) const;
 
   const Model& model;

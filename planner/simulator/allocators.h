@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <boost/container/flat_map.hpp>
+#include <boost/container/flat_set.hpp>
 #include <map>
 #include <set>
 #include <vector>
@@ -114,8 +116,8 @@ class ExpandableSegmentsModel final : public AllocatorModel {
   struct Segment {
     int64_t end = 0;
     int64_t mapped_end = 0;
-    std::map<int64_t, int64_t> hole_bytes_by_address;
-    std::set<std::pair<int64_t, int64_t>> holes_by_size;
+    boost::container::flat_map<int64_t, int64_t> hole_bytes_by_address;
+    boost::container::flat_set<std::pair<int64_t, int64_t>> holes_by_size;
     std::map<int64_t, int64_t> unmapped_end_by_start;  // before `mapped_end`
 
     void add_hole(int64_t address, int64_t bytes);

@@ -40,12 +40,13 @@ class Replay {
  public:
   Replay(const Schedule& schedule, const RankSchedule& rank, const Cluster& cluster, MemoryObserver* observer)
       : observer_(observer),
+        rank_(rank),
         buffers_(rank.buffers),
         cluster_(cluster),
         processes_(rank.is_only_process ? 1 : cluster.gpus_per_node()),
         releases_cache_(schedule.allocator.releases_cache),
         allocator_(allocator_of(schedule.allocator, cluster)),
-        allocations_(rank.buffers.size()) {
+        allocations_(rank.places()) {
     forecast_.gpu.overhead_bytes = gpu_overhead_bytes(cluster);
     if (!cluster.is_cpu())
       forecast_.gpu.overhead_bytes += (schedule.communicators - 1) * collective_library_bytes(cluster.gpu);
@@ -56,7 +57,9 @@ class Replay {
 
   void run(const Program& program) {
     if (program.events.empty()) {
+      FrameCursor frames(rank_.frames);
       program.for_each_step(kRoundsReplayed, [&](StepId id, const Step& step) {
+        frame_ = frames.enter(step);
         if (observer_ != nullptr) observer_->begin_step(program, id);
         run(step);
         if (observer_ != nullptr) observer_->measure(device_);
@@ -114,7 +117,7 @@ class Replay {
     const Buffer& buffer = buffers_[id];
     check_countable(buffer.bytes);
     if (buffer.place == Place::device) {
-      allocations_[id] = take(buffer.bytes, buffer.kind, buffer.stream);
+      allocations_[rank_.place_of(id, frame_)] = take(buffer.bytes, buffer.kind, buffer.stream);
       if (observer_ != nullptr) observer_->made(id);
       return;
     }
@@ -125,7 +128,7 @@ class Replay {
   void free(BufferId id) {
     const Buffer& buffer = buffers_[id];
     if (buffer.place == Place::device) {
-      give_back(allocations_[id], buffer.kind);
+      give_back(allocations_[rank_.place_of(id, frame_)], buffer.kind);
       if (observer_ != nullptr) observer_->freed(id);
       return;
     }
@@ -184,7 +187,8 @@ class Replay {
   }
 
   void run(const Step& step) {
-    if (step.phase == Phase::loss) note_saved(device_[MemoryKind::activations]);
+    const bool ends_first_forward = step.action == Action::post && forecast_.gpu.saved_for_backward_bytes == 0;
+    if (step.phase == Phase::loss || ends_first_forward) note_saved(device_[MemoryKind::activations]);
     for (const BufferId id : step.makes) make(id);
 
     const MemoryKind temporary_kind = step.phase == Phase::loss ? MemoryKind::logits : MemoryKind::temporaries;
@@ -231,6 +235,7 @@ class Replay {
   }
 
   MemoryObserver* const observer_;
+  const RankSchedule& rank_;
   const std::vector<Buffer>& buffers_;
   const Cluster& cluster_;
   const int64_t processes_;  // on a node
@@ -242,11 +247,28 @@ class Replay {
   PinnedCacheModel pinned_cache_;
   std::deque<BufferId> in_flight_;
   std::vector<Allocation> allocations_;
+  size_t frame_ = 0;
   int64_t live_forward_bytes_ = 0;
   BytesByKind device_;
   BytesByKind host_;
   MemoryForecast forecast_;
 };
+
+// Each stage was replayed as if it filled a node. Their peaks are taken to coincide.
+HostMemory host_of_stages(const std::vector<HostMemory>& stages, const Cluster& cluster) {
+  std::vector<int64_t> peaks;
+  std::ranges::transform(stages, std::back_inserter(peaks), &HostMemory::peak_bytes);
+  const std::vector<int64_t> ranks = ranks_on_fullest_node(peaks, cluster);
+  HostMemory host;
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    const auto share = [&](int64_t bytes) { return bytes / cluster.gpus_per_node() * ranks[stage]; };
+    if (ranks[stage] > 0) host.peak_phase = std::max(host.peak_phase, stages[stage].peak_phase);
+    host.peak_bytes += share(stages[stage].peak_bytes);
+    for (const MemoryKind kind : all_of<MemoryKind>()) host.by_kind[kind] += share(stages[stage].by_kind[kind]);
+    for (const Phase phase : all_of<Phase>()) host.by_phase[phase] += share(stages[stage].by_phase[phase]);
+  }
+  return host;
+}
 
 }  // namespace
 
@@ -263,14 +285,43 @@ MemoryForecast replay_memory(const Schedule& schedule, const RankSchedule& rank,
 }
 
 MemoryForecast simulate_memory(const Schedule& schedule, const Cluster& cluster) {
-  MemoryForecast fullest;
-  for (const RankSchedule& rank : schedule.rank_classes) {
-    const MemoryForecast forecast = replay_memory(schedule, rank, cluster, nullptr);
-    if (forecast.gpu.peak_used_bytes() > fullest.gpu.peak_used_bytes()) fullest.gpu = forecast.gpu;
-    if (forecast.host.peak_bytes > fullest.host.peak_bytes) fullest.host = forecast.host;
-    if (!fullest.first_overflow) fullest.first_overflow = forecast.first_overflow;
+  if (schedule.stages.size() == 1) return replay_memory(schedule, schedule.stages.front(), cluster, nullptr);
+  Cluster any_host = cluster;
+  any_host.host_ram_bytes.reset();
+  MemoryForecast all;
+  const auto note_overflow = [&all](const std::optional<Overflow>& overflow) {
+    if (overflow && (!all.first_overflow || overflow->phase < all.first_overflow->phase)) all.first_overflow = overflow;
+  };
+  std::vector<HostMemory> hosts;
+  for (const RankSchedule& rank : schedule.stages) {
+    const MemoryForecast forecast = replay_memory(schedule, rank, any_host, nullptr);
+    all.stages.push_back(forecast.gpu);
+    hosts.push_back(forecast.host);
+    note_overflow(forecast.first_overflow);
   }
-  return fullest;
+  all.gpu = std::ranges::max(all.stages, {}, &GpuMemory::peak_used_bytes);
+  all.host = host_of_stages(hosts, cluster);
+  for (const Phase phase : all_of<Phase>()) {
+    const int64_t bytes = phase == all.host.peak_phase ? all.host.peak_bytes : all.host.by_phase[phase];
+    if (bytes > cluster.host_ram_bytes.value_or(INT64_MAX)) note_overflow(Overflow{.phase = phase});
+  }
+  return all;
+}
+
+std::vector<int64_t> ranks_on_fullest_node(std::span<const int64_t> bytes_by_stage, const Cluster& cluster) {
+  const int64_t stage_ranks = cluster.gpus / std::ssize(bytes_by_stage);
+  const int64_t node_ranks = cluster.gpus_per_node();
+  const auto stage_of = [stage_ranks](int64_t rank) { return static_cast<size_t>(rank / stage_ranks); };
+  int64_t fullest = 0;
+  int64_t most_bytes = 0;
+  for (int64_t first = 0; first < cluster.gpus; first += node_ranks) {
+    int64_t bytes = 0;
+    for (int64_t rank = first; rank < first + node_ranks; ++rank) bytes += bytes_by_stage[stage_of(rank)];
+    if (std::exchange(most_bytes, std::max(most_bytes, bytes)) < bytes) fullest = first;
+  }
+  std::vector<int64_t> ranks(bytes_by_stage.size());
+  for (int64_t rank = fullest; rank < fullest + node_ranks; ++rank) ++ranks[stage_of(rank)];
+  return ranks;
 }
 
 int64_t gpu_overhead_bytes(const Cluster& cluster) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "planner/job/job.h"
 #include "planner/schedule/schedule.h"
@@ -10,7 +11,6 @@ namespace headroom {
 using BytesByKind = EnumMap<MemoryKind, int64_t>;
 using BytesByPhase = EnumMap<Phase, int64_t>;
 
-// Of the fullest GPU.
 struct GpuMemory {
   int64_t peak_allocated_bytes = 0;
   int64_t peak_reserved_bytes = 0;
@@ -42,13 +42,17 @@ struct Overflow {
 };
 
 struct MemoryForecast {
-  GpuMemory gpu;
+  GpuMemory gpu;  // of the fullest
   HostMemory host;
+  std::vector<GpuMemory> stages;           // empty without a pipeline
   std::optional<Overflow> first_overflow;  // the replay goes on past it, so the peaks are what the job would need
 };
 
 // Replays a whole job: load, updates, evaluation and saving.
 MemoryForecast simulate_memory(const Schedule& schedule, const Cluster& cluster);
+
+// How many ranks of each stage are on the node whose ranks take the most, given what a rank of each stage takes.
+std::vector<int64_t> ranks_on_fullest_node(std::span<const int64_t> bytes_by_stage, const Cluster& cluster);
 
 // GPU memory that the allocator cannot have.
 int64_t gpu_overhead_bytes(const Cluster& cluster);

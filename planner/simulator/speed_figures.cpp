@@ -36,6 +36,7 @@ double flops_per_token(const Job& job, const Strategy& strategy) {
 // The 10th and 90th percentiles in docs/speed.md.
 constexpr TimeRange kTrainerRange{0.93, 1.29};
 constexpr TimeRange kLeanLoopRange{0.87, 1.13};
+constexpr TimeRange kMegatronRange{0.9, 1.3};
 constexpr TimeRange kOffloadedRange{0.78, 1.07};
 constexpr TimeRange kOffloadedOnManyNodesRange{2.57, 3.21};
 constexpr TimeRange kCalibratedCpuRange{0.9, 1.2};
@@ -55,6 +56,7 @@ TimeRange time_range(const Cluster& cluster, const Strategy& strategy) {
   if (cluster.is_cpu() && is_native && is_calibrated)
     return {kCalibratedCpuRange.least_factor, kCalibratedCpuRange.most_factor, true};
   TimeRange range = strategy.stack == Stack::torch ? kLeanLoopRange : kTrainerRange;
+  if (strategy.stack == Stack::megatron) range = kMegatronRange;
   if (strategy.offload.optimizer || strategy.offload.params) {
     // The runs on many nodes all come from one cluster with a slow network, so they only widen the range.
     range = kOffloadedRange;

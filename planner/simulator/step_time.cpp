@@ -23,13 +23,12 @@ struct Rings {
 
 Rings rings_of(MeshAxis axis, const Mesh& mesh, const Cluster& cluster) {
   const int64_t ranks = mesh.size_of(axis);
-  int64_t stride = axis == MeshAxis::tensor ? 1 : mesh.tensor;
-  if (axis == MeshAxis::replica) stride *= mesh.shards;
-  if (axis == MeshAxis::pipeline) stride *= mesh.shards * mesh.replicas;
+  const int64_t stride = mesh.stride_of(axis);
   const int64_t node_ranks = cluster.gpus_per_node();
   if (cluster.nodes == 1 || node_ranks % (stride * ranks) == 0) return {real(ranks)};
   const int64_t spanned_nodes = std::max<int64_t>(2, ((stride * ranks) + node_ranks - 1) / node_ranks);
-  return {real(ranks), real(std::min(ranks, spanned_nodes)), real(std::min(stride, node_ranks))};
+  const int64_t rings = mesh.stride_of(std::min(axis, MeshAxis::pipeline));
+  return {real(ranks), real(std::min(ranks, spanned_nodes)), real(std::min(rings, node_ranks))};
 }
 
 Transfer transfer_of(Action collective) {
@@ -38,18 +37,17 @@ Transfer transfer_of(Action collective) {
 }
 
 // A ring passes all but one rank's part over its slowest link, and an all-reduce goes round twice.
-double collective_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
-  const Rings rings = rings_of(step.axis, mesh, cluster);
+double collective_seconds(Action action, const Rings& rings, double bytes, double tensors, const Cluster& cluster) {
   const double hops = rings.ranks - 1;
-  const double share_bytes = step.cost.link_bytes / rings.ranks;
-  const double rounds = step.action == Action::all_reduce ? 2 : 1;
+  const double share_bytes = bytes / rings.ranks;
+  const double rounds = action == Action::all_reduce ? 2 : 1;
   const GpuProfile& gpu = cluster.gpu;
   const auto hop_seconds = [&](const Link& link, double sharers) {
     return rounds * (link.latency_seconds + (share_bytes * sharers / (link.bytes_per_second * kLinkEfficiency)));
   };
-  const Curve& curve = gpu.calibration.curves[transfer_of(step.action)];
+  const Curve& curve = gpu.calibration.curves[transfer_of(action)];
   const double inner_seconds = curve.is_measured() && gpu.calibration.link == gpu.link.name
-                                   ? curve.seconds(share_bytes, std::max(1.0, step.cost.launches))
+                                   ? curve.seconds(share_bytes, std::max(1.0, tensors))
                                    : hop_seconds(gpu.link, 1);
   if (rings.nodes == 1) return hops * inner_seconds;
 
@@ -58,6 +56,16 @@ double collective_seconds(const Step& step, const Mesh& mesh, const Cluster& clu
   const double crossing_seconds = hop_seconds(cluster.network, rings.per_node);
   const double saved_seconds = rounds * (cluster.network.latency_seconds - gpu.link.latency_seconds);
   return std::max(inner_hops > 0 ? hops * inner_seconds : 0, (hops * crossing_seconds) - (inner_hops * saved_seconds));
+}
+
+// Both directions at once, as in one hop of a gather between two ranks.
+double relay_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
+  const int64_t stage_ranks = mesh.stride_of(MeshAxis::pipeline);
+  const int64_t node_ranks = cluster.gpus_per_node();
+  const int64_t first = step.boundary * stage_ranks;
+  const bool leaves_node = first / node_ranks != (first + (2 * stage_ranks) - 1) / node_ranks;
+  const Rings pair{2, leaves_node ? 2.0 : 1.0, real(std::min(stage_ranks, node_ranks))};
+  return collective_seconds(Action::all_gather, pair, 2 * step.cost.link_bytes, 1, cluster);
 }
 
 // More ranks than were measured share what those reached together. The cpu device's curves are already for its ranks.
@@ -109,8 +117,21 @@ double compute_seconds(const Cost& cost, const Cluster& cluster) {
          (cost.launches * kernels.launch_seconds) + (cluster.is_cpu() ? cost.interpreter_seconds : 0);
 }
 
+double communication_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
+  if (!step.communicates()) return 0;
+  if (step.action == Action::relay) return relay_seconds(step, mesh, cluster);
+  const Cost& cost = step.cost;
+  const Rings rings = rings_of(step.axis, mesh, cluster);
+  if (is_collective(step.action))
+    return collective_seconds(step.action, rings, cost.link_bytes, cost.launches, cluster);
+  return cost.exchanges * collective_seconds(cost.exchanges_sum ? Action::reduce_scatter : Action::all_gather, rings,
+                                             cost.link_bytes, 1, cluster);
+}
+
 double step_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
-  if (is_collective(step.action)) return collective_seconds(step, mesh, cluster);
+  if (step.communicates())
+    return communication_seconds(step, mesh, cluster) +
+           (step.lane == Lane::compute ? compute_seconds(step.cost, cluster) : 0);
   if (step.lane == Lane::host) return host_seconds(step, cluster);
   if (step.lane == Lane::to_device || step.lane == Lane::to_host) return host_link_seconds(step, cluster);
   const double seconds = compute_seconds(step.cost, cluster);

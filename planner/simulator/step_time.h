@@ -12,6 +12,9 @@ double compute_seconds(const Cost& cost, const Cluster& cluster);
 // Of a step on any lane.
 double step_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster);
 
+// The part of that in which it exchanges data with other ranks.
+double communication_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster);
+
 // The share of a step's time for which it takes the processor from the compute lane. 0 on that lane itself.
 double share_taken_from_compute(const Step& step, const Cluster& cluster);
 

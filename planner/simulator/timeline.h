@@ -12,9 +12,9 @@ struct Span {
   double end_seconds = 0;
 };
 
-// One span for each step that Program::for_each_step visits with the same `most_repeats`, in that order.
-std::vector<Span> simulate_timeline(const Program& program, const Mesh& mesh, const Cluster& cluster,
-                                    int64_t most_repeats);
+// One span for each of a stage's steps that Program::for_each_step visits with the same `most_repeats`, in that order.
+std::vector<Span> simulate_timeline(const Schedule& schedule, size_t stage, const Program RankSchedule::* program,
+                                    const Cluster& cluster, int64_t most_repeats);
 
 // Of one update, on the slowest rank.
 double simulate_step_seconds(const Schedule& schedule, const Cluster& cluster);
@@ -23,6 +23,7 @@ double simulate_step_seconds(const Schedule& schedule, const Cluster& cluster);
 struct CriticalPath {
   EnumMap<Lane, double> lane_seconds;  // a side lane's include the time that it takes from the arithmetic
   double interpreter_seconds = 0;      // the device is idle until Python issues more
+  double bubble_seconds = 0;           // a stage is idle until another has done its part
 };
 CriticalPath critical_path(const Schedule& schedule, const Cluster& cluster);
 

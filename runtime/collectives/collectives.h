@@ -19,7 +19,7 @@ struct Rendezvous {
   int ranks = 1;
 };
 
-// Each works in place, allocates nothing, and is ordered with the rest of the network lane's work.
+// Each works in place, allocates nothing, and is ordered with the rest of the calling lane's work.
 // A whole tensor is the ranks' equal shares, end to end.
 class Collectives {
  public:
@@ -32,10 +32,16 @@ class Collectives {
   // Afterwards only this rank's share of each tensor is defined.
   virtual void reduce_scatter(Tensors wholes) = 0;
   virtual void all_reduce(Tensors tensors) = 0;
+  // Both at once. Either may be undefined.
+  virtual void send_and_receive(const at::Tensor& sent, const at::Tensor& received, int peer) = 0;
 };
 
-// For rank 0 with no others to meet: a job on one device, or the dry device. It takes no memory, as NCCL would.
+// For a rank with no others to meet: a job on one device, or the dry device. It takes no memory, as NCCL would.
 std::unique_ptr<Collectives> make_lone_rank();
+
+// The same memory, without a claim on it. c10d may keep a tensor a while after its work is done, and so put off its
+// being freed.
+at::Tensor borrowed(const at::Tensor& tensor);
 
 // Listens on loopback only, unless the meeting spans machines.
 std::unique_ptr<Collectives> connect_gloo(const Rendezvous& rendezvous);

@@ -1,4 +1,6 @@
 // Gloo's own all-gather and reduce-scatter each allocate a whole copy, so they are built from ones that work in place.
+#include <ATen/ops/from_blob.h>
+
 #include "runtime/collectives/gloo_backend.h"
 
 namespace headroom {
@@ -11,7 +13,7 @@ class GlooCollectives final : public Collectives {
   void all_gather(Tensors shares, Tensors wholes) override {
     Pending pending;
     for (size_t index = 0; index < wholes.size(); ++index) {
-      const at::Tensor by_rank = wholes[index].view({backend_->getSize(), -1});
+      const at::Tensor by_rank = borrowed(wholes[index]).view({backend_->getSize(), -1});
       const at::Tensor own = by_rank[backend_->getRank()];
       if (own.data_ptr() != shares[index].data_ptr()) own.copy_(shares[index]);
       c10d::BroadcastOptions options;
@@ -28,10 +30,21 @@ class GlooCollectives final : public Collectives {
   void all_reduce(Tensors tensors) override {
     Pending pending;
     for (const at::Tensor& tensor : tensors) {
-      Tensors one = {tensor};
+      Tensors one = {borrowed(tensor)};
       pending.push_back(backend_->allreduce(one));
     }
     wait_for(pending);
+  }
+
+  // Gloo sends only from the host, which matters to ranks that share one card.
+  void send_and_receive(const at::Tensor& sent, const at::Tensor& received, int peer) override {
+    Tensors outgoing = {sent.defined() ? borrowed(sent).cpu() : sent};
+    Tensors incoming = {received.defined() ? borrowed(received).cpu() : received};
+    Pending pending;
+    if (received.defined()) pending.push_back(backend_->recv(incoming, peer, /*tag=*/0));
+    if (sent.defined()) pending.push_back(backend_->send(outgoing, peer, /*tag=*/0));
+    wait_for(pending);
+    if (received.defined() && !received.is_cpu()) received.copy_(incoming.front());
   }
 
  private:
@@ -45,6 +58,10 @@ class GlooCollectives final : public Collectives {
 };
 
 }  // namespace
+
+at::Tensor borrowed(const at::Tensor& tensor) {
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), tensor.options());
+}
 
 std::unique_ptr<Collectives> connect_gloo(const Rendezvous& rendezvous) {
   return std::make_unique<GlooCollectives>(rendezvous);

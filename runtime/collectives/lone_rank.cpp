@@ -14,6 +14,7 @@ class LoneRank final : public Collectives {
 
   void reduce_scatter(Tensors /*wholes*/) override {}
   void all_reduce(Tensors /*tensors*/) override {}
+  void send_and_receive(const at::Tensor& /*sent*/, const at::Tensor& /*received*/, int /*peer*/) override {}
 };
 
 }  // namespace

@@ -5,7 +5,7 @@
 namespace headroom {
 namespace {
 
-// Without asyncOp, NCCL runs on the caller's stream, which is the network lane's.
+// Without asyncOp, NCCL runs on the caller's stream, which is its lane's.
 template <typename Options>
 Options on_this_stream() {
   Options options;
@@ -42,6 +42,20 @@ class NcclCollectives final : public Collectives {
 
   void all_reduce(Tensors tensors) override {
     wait_for(backend_->allreduce_coalesced(tensors, on_this_stream<c10d::AllreduceCoalescedOptions>()));
+  }
+
+  // As torch.distributed.batch_isend_irecv does. Waiting orders the caller's stream after NCCL's own.
+  void send_and_receive(const at::Tensor& sent, const at::Tensor& received, int peer) override {
+    backend_->startCoalescing();
+    if (sent.defined()) {
+      Tensors outgoing = {borrowed(sent)};
+      backend_->send(outgoing, peer, /*tag=*/0);
+    }
+    if (received.defined()) {
+      Tensors incoming = {borrowed(received)};
+      backend_->recv(incoming, peer, /*tag=*/0);
+    }
+    wait_for(backend_->endCoalescing());
   }
 
  private:

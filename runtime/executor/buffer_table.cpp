@@ -6,11 +6,6 @@
 namespace headroom {
 namespace {
 
-at::ScalarType scalar_type_of(DType dtype) {
-  constexpr std::array kTypes = {at::kFloat, at::kBFloat16, at::kHalf, at::kByte};
-  return kTypes.at(static_cast<size_t>(dtype));
-}
-
 const Use* find_use(const Step& step, Role role) {
   const auto use = std::ranges::find(step.uses, role, &Use::role);
   return use == step.uses.end() ? nullptr : &*use;
@@ -18,13 +13,20 @@ const Use* find_use(const Step& step, Role role) {
 
 }  // namespace
 
+at::ScalarType scalar_type_of(DType dtype) {
+  constexpr std::array kTypes = {at::kFloat, at::kBFloat16, at::kHalf, at::kByte};
+  return kTypes.at(static_cast<size_t>(dtype));
+}
+
 BufferTable::BufferTable(const Schedule& schedule, const RankSchedule& rank_schedule, int64_t rank, Device& device)
     : model_(*schedule.model),
       schedule_(schedule),
+      rank_schedule_(rank_schedule),
       buffers_(rank_schedule.buffers),
+      rank_(rank),
       shard_(schedule.mesh.index_of(rank, MeshAxis::shard)),
       device_(device),
-      tensors_(buffers_.size()) {}
+      tensors_(rank_schedule.places()) {}
 
 void BufferTable::allocate(BufferId id) {
   const Buffer& buffer = buffers_[id];
@@ -36,26 +38,26 @@ void BufferTable::bind(BufferId id, at::Tensor tensor) {
   TORCH_CHECK(bytes <= buffers_[id].bytes, "a kernel made ", bytes, " bytes where the schedule has ",
               buffers_[id].bytes);
   TORCH_CHECK(device_.is_in(tensor, buffers_[id].place), "a kernel made its result in the wrong place");
-  tensors_[id] = std::move(tensor);
+  tensors_[place_of(id)] = std::move(tensor);
 }
 
 void BufferTable::check_places(const Step& step) const {
   for (const Use& use : step.uses) {
     const Place place = buffers_[use.buffer].place;
-    TORCH_CHECK(tensors_[use.buffer].defined() && device_.is_in(tensors_[use.buffer], place), name_of(step.action),
-                ": buffer ", use.buffer, " is not in ", name_of(place), " memory");
+    TORCH_CHECK(tensors_[place_of(use.buffer)].defined() && device_.is_in(tensors_[place_of(use.buffer)], place),
+                name_of(step.action), ": buffer ", use.buffer, " is not in ", name_of(place), " memory");
   }
 }
 
 at::Tensor BufferTable::tensor(const Step& step, Role role) const {
   const Use* use = find_use(step, role);
-  return use == nullptr ? at::Tensor() : tensors_[use->buffer];
+  return use == nullptr ? at::Tensor() : tensors_[place_of(use->buffer)];
 }
 
 Tensors BufferTable::tensors(const Step& step, Role role) const {
   Tensors found;
   for (const Use& use : step.uses) {
-    if (use.role == role) found.push_back(tensors_[use.buffer]);
+    if (use.role == role) found.push_back(tensors_[place_of(use.buffer)]);
   }
   return found;
 }
@@ -90,6 +92,10 @@ at::Tensor BufferTable::parameter(const Step& step, Role role, size_t index) con
   const Parameter& described = model_.groups[group].parameters[index];
   const int64_t offset = schedule_.placements[group].parameters[index].whole_offset_elements;
   return tensors_[use->buffer].narrow(0, offset, described.elements()).view(described.shape);
+}
+
+bool BufferTable::is_first_holder(size_t group, size_t index) const {
+  return headroom::is_first_holder(model_.groups[group].parameters[index], schedule_.mesh, rank_);
 }
 
 RowRange BufferTable::owned_rows(size_t group, size_t index) const {

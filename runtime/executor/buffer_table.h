@@ -9,16 +9,21 @@
 
 namespace headroom {
 
+at::ScalarType scalar_type_of(DType dtype);
+
 // The tensor behind each of a schedule's buffers, and the views of them that steps ask for.
 // An entry changes only on the compute lane, and another lane reads it only after waiting for that.
 class BufferTable {
  public:
   BufferTable(const Schedule& schedule, const RankSchedule& rank_schedule, int64_t rank, Device& device);
 
+  // Of the steps that follow on the compute lane.
+  void enter_frame(size_t frame) { frame_ = frame; }
+
   void allocate(BufferId id);
   // Throws if the tensor is larger than the schedule declares, or elsewhere.
   void bind(BufferId id, at::Tensor tensor);
-  void free(BufferId id) { tensors_[id].reset(); }
+  void free(BufferId id) { tensors_[place_of(id)].reset(); }
   // Throws unless every buffer that the step uses is where the schedule says.
   void check_places(const Step& step) const;
 
@@ -32,14 +37,21 @@ class BufferTable {
 
   const Model& model() const { return model_; }
   RowRange owned_rows(size_t group, size_t index) const;
+  // False where another rank of this one's tensor group or pipeline answers for the same values.
+  bool is_first_holder(size_t group, size_t index) const;
 
  private:
+  size_t place_of(BufferId id) const { return buffers_[id].is_persistent ? id : rank_schedule_.place_of(id, frame_); }
+
   const Model& model_;
   const Schedule& schedule_;
+  const RankSchedule& rank_schedule_;
   const std::vector<Buffer>& buffers_;
+  int64_t rank_;
   int64_t shard_;
   Device& device_;
   Tensors tensors_;
+  size_t frame_ = 0;
 };
 
 }  // namespace headroom

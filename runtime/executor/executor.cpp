@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/executor/host_inputs.h"
@@ -17,13 +18,12 @@ std::span<Value> span_of(const at::Tensor& tensor) {
   return {static_cast<Value*>(tensor.data_ptr()), tensor.nbytes() / sizeof(Value)};
 }
 
-// Classes hold consecutive ranks.
-const RankSchedule& class_of(const Schedule& schedule, int64_t rank) {
-  for (const RankSchedule& rank_class : schedule.rank_classes) {
-    rank -= rank_class.ranks;
-    if (rank < 0) return rank_class;
-  }
-  throw std::logic_error("the schedule has no such rank");
+// Tensor parallelism adds operators, which must not move the others' dropout.
+uint64_t site_of(const Model& model, const Step& step) {
+  const auto earlier = std::span(model.blocks[step.block].operators).first(step.op);
+  const auto added = std::ranges::count_if(
+      earlier, [](const Operator& op) { return op.kind == OperatorKind::gather || op.kind == OperatorKind::scatter; });
+  return derive_seed({step.block, step.op - static_cast<size_t>(added)});
 }
 
 }  // namespace
@@ -31,12 +31,12 @@ const RankSchedule& class_of(const Schedule& schedule, int64_t rank) {
 Executor::Executor(const RunSpec& spec, const Schedule& schedule, ExecutorSetup setup)
     : schedule_(schedule),
       model_(*schedule.model),
-      programs_(class_of(schedule, setup.rank)),
+      programs_(schedule.stages.at(static_cast<size_t>(schedule.mesh.index_of(setup.rank, MeshAxis::pipeline)))),
       setup_(std::move(setup)),
       context_(rule_context(spec.job, spec.strategy)),
       optimizer_(spec.strategy.optimizer),
       buffers_(schedule, programs_, setup_.rank, setup_.device),
-      stashes_(model_.blocks.size()) {}
+      stashes_(model_.blocks.size() * static_cast<size_t>(programs_.frames)) {}
 
 Readings Executor::run(const Program& program, const ProgramInputs& inputs) {
   Lanes& lanes = setup_.lanes;
@@ -45,16 +45,28 @@ Readings Executor::run(const Program& program, const ProgramInputs& inputs) {
     for (const StepId other : step.after) is_awaited[other] = true;
   }
   std::vector<Event> latest_run(program.steps.size());
-  std::shared_ptr<const MicroBatch> batch;
+  std::vector<std::shared_ptr<MicroBatch>> batches(static_cast<size_t>(programs_.frames));
+  FrameCursor frames(programs_.frames);
+  std::optional<Lane> communicating_lane;
   Phase phase = program.steps.front().phase;
 
   program.for_each_step(inputs.most_repeats, [&](StepId id, const Step& step) {
     if (step.phase != phase) measure(std::exchange(phase, step.phase));
-    if (step.action == Action::read_batch) batch = std::make_shared<MicroBatch>(inputs.next_batch());
+    const size_t frame = frames.enter(step);
+    if (step.action == Action::read_batch) {
+      batches[frame] = std::make_shared<MicroBatch>(inputs.next_batch());
+      batches[frame]->pad_to_multiple_of(context_.tensor_ranks, context_.seq_len);
+    }
+    // NCCL can deadlock where ranks start the work of two communicators in different orders.
+    if (step.communicates()) {
+      const Lane last = std::exchange(communicating_lane, step.lane).value_or(step.lane);
+      if (last != step.lane) lanes.follow(step.lane, last);
+    }
     for (const StepId other : step.after) {
       if (latest_run[other]) lanes.wait(step.lane, latest_run[other]);
     }
-    lanes.enqueue(step.lane, [this, &step, batch, &inputs] { execute(step, batch.get(), inputs); });
+    lanes.enqueue(step.lane,
+                  [this, &step, frame, batch = batches[frame], &inputs] { execute(step, frame, batch.get(), inputs); });
     if (is_awaited[id]) latest_run[id] = lanes.record(step.lane);
   });
   measure(phase);
@@ -69,10 +81,11 @@ void Executor::measure(Phase phase) {
   });
 }
 
-void Executor::execute(const Step& step, const MicroBatch* batch, const ProgramInputs& inputs) {
+void Executor::execute(const Step& step, size_t frame, const MicroBatch* batch, const ProgramInputs& inputs) {
   if (step.guard == Guard::gradients_are_finite && !std::isfinite(readings_.gradient_norm)) return;
   std::optional<Watchdog::Task> task;
-  if (step.lane != Lane::network)
+  if (step.lane == Lane::compute) buffers_.enter_frame(frame);
+  if (step.lane != Lane::network && !step.communicates())
     task.emplace(setup_.watchdog, step.lane, names_of(Action{}).at(static_cast<size_t>(step.action)).begin());
   buffers_.check_places(step);
   if (setup_.observer) setup_.observer(step, buffers_);
@@ -90,11 +103,11 @@ void Executor::execute(const Step& step, const MicroBatch* batch, const ProgramI
       break;
     case Action::copy:
     case Action::accumulate:
-      run_copy(step);
+      run_copy(step, frame);
       break;
     case Action::stash:
     case Action::unstash:
-      run_stash(step);
+      run_stash(step, frame);
       break;
     case Action::forward:
     case Action::backward:
@@ -110,6 +123,10 @@ void Executor::execute(const Step& step, const MicroBatch* batch, const ProgramI
     case Action::all_reduce:
       run_collective(step);
       break;
+    case Action::post:
+    case Action::relay:
+      run_relay(step, *batch);
+      break;
     case Action::sum_squares:
       add_squared_gradients(step, buffers_);
       break;
@@ -124,6 +141,7 @@ void Executor::execute(const Step& step, const MicroBatch* batch, const ProgramI
     case Action::read_state:
     case Action::write_state:
     case Action::read_batch:
+    case Action::reread_batch:
     case Action::fill_rope:
     case Action::cast_vote:
     case Action::read_values:
@@ -133,7 +151,7 @@ void Executor::execute(const Step& step, const MicroBatch* batch, const ProgramI
   for (const BufferId id : step.frees) buffers_.free(id);
 }
 
-void Executor::run_copy(const Step& step) {
+void Executor::run_copy(const Step& step, size_t frame) {
   const Tensors sources = buffers_.parts(step, Role::source);
   const Tensors targets = buffers_.parts(step, Role::target);
   for (size_t index = 0; index < targets.size(); ++index) {
@@ -143,15 +161,19 @@ void Executor::run_copy(const Step& step) {
       targets[index].copy_(sources[index], /*non_blocking=*/true);
     } else {
       // A short batch fills only the start of a stash.
-      const Stashed& last = stashes_[step.block].back();
-      const int64_t bytes = last.offset_bytes + last.bytes;
-      targets[index].narrow(0, 0, bytes).copy_(sources[index].narrow(0, 0, bytes), /*non_blocking=*/true);
+      const Stashed& last = stash_of(step.block, frame).back();
+      const auto used = [&](const at::Tensor& buffer, bool is_pinned) {
+        const int64_t first = is_pinned ? buffer.numel() / programs_.frames * static_cast<int64_t>(frame) : 0;
+        return buffer.narrow(0, first, last.offset_bytes + last.bytes);
+      };
+      const bool leaves_device = step.lane == Lane::to_host;
+      used(targets[index], leaves_device).copy_(used(sources[index], !leaves_device), /*non_blocking=*/true);
     }
   }
 }
 
-void Executor::run_stash(const Step& step) {
-  std::vector<Stashed>& stash = stashes_[step.block];
+void Executor::run_stash(const Step& step, size_t frame) {
+  std::vector<Stashed>& stash = stash_of(step.block, frame);
   const at::Tensor slot = buffers_.tensor(step, step.action == Action::stash ? Role::target : Role::source);
   const auto view_of = [&slot](const Stashed& item) {
     return slot.narrow(0, item.offset_bytes, item.bytes).view(item.type).view(item.sizes);
@@ -178,24 +200,29 @@ void Executor::run_operator(const Step& step, const MicroBatch* batch) {
     if (op.adapter == kNone) return Adapter();
     return Adapter{buffers_.parameter(step, role, op.adapter), buffers_.parameter(step, role, op.adapter + 1)};
   };
+  // The ranks' outputs are summed, so only one of them adds the bias.
+  const int64_t tensor_rank = schedule_.mesh.index_of(setup_.rank, MeshAxis::tensor);
+  const size_t bias = op.cut == Cut::inputs && tensor_rank > 0 ? kNone : op.bias;
   const OperatorCall call{.op = op,
                           .context = context_,
                           .batch = {batch, buffers_.tensor(step, Role::batch)},
                           .is_training = step.phase != Phase::eval,
-                          .site = derive_seed({step.block, step.op}),
+                          .site = site_of(model_, step),
                           .inputs = buffers_.tensors(step, Role::input),
                           .output_gradients = buffers_.tensors(step, Role::output_gradient),
                           .input_gradient = buffers_.tensor(step, Role::target),
                           .output = buffers_.tensor(step, Role::output),
                           .statistics = buffers_.tensor(step, Role::statistics),
                           .weight = buffers_.parameter(step, Role::weights, op.weight),
-                          .bias = buffers_.parameter(step, Role::weights, op.bias),
+                          .bias = buffers_.parameter(step, Role::weights, bias),
                           .weight_gradient = buffers_.parameter(step, Role::gradients, op.weight),
-                          .bias_gradient = buffers_.parameter(step, Role::gradients, op.bias),
+                          .bias_gradient = buffers_.parameter(step, Role::gradients, bias),
                           .adapter = adapter_in(Role::adapter_weights),
                           .adapter_gradient = adapter_in(Role::adapter_gradients),
                           .rope_table = buffers_.tensor(step, Role::rope_table),
-                          .loss_sum = buffers_.tensor(step, Role::loss_sum)};
+                          .loss_sum = buffers_.tensor(step, Role::loss_sum),
+                          .tensor_group = setup_.groups[MeshAxis::tensor].get(),
+                          .tensor_rank = tensor_rank};
   Tensors results = step.action == Action::forward ? run_forward(call) : run_backward(call);
   TORCH_CHECK(results.size() == step.makes.size(), name_of(op.kind), " made ", results.size(),
               " tensors where the schedule has ", step.makes.size());
@@ -203,9 +230,12 @@ void Executor::run_operator(const Step& step, const MicroBatch* batch) {
 }
 
 void Executor::run_collective(const Step& step) {
-  TORCH_CHECK(step.axis == MeshAxis::shard || step.axis == MeshAxis::replica, "no ranks are connected on that axis");
-  Collectives& collectives = step.axis == MeshAxis::shard ? setup_.shards : setup_.replicas;
+  Collectives& collectives = *setup_.groups[step.axis];
   Tensors targets = buffers_.parts(step, Role::target);
+  for (size_t index = targets.size(); step.axis == MeshAxis::tensor && step.group != kNone && index-- > 0;) {
+    if (model_.groups[step.group].parameters[index].cut)
+      targets.erase(std::next(targets.begin(), static_cast<ptrdiff_t>(index)));
+  }
   if (step.action == Action::all_gather) {
     collectives.all_gather(buffers_.parts(step, Role::source), std::move(targets));
   } else if (step.action == Action::reduce_scatter) {
@@ -215,8 +245,31 @@ void Executor::run_collective(const Step& step) {
   }
 }
 
+void Executor::run_relay(const Step& step, const MicroBatch& batch) {
+  if (step.action == Action::post) {
+    const at::Tensor value = buffers_.tensor(step, Role::input);
+    posted_bytes_ = static_cast<int64_t>(value.nbytes());
+    buffers_.tensor(step, Role::target)
+        .narrow(0, 0, posted_bytes_)
+        .view(value.scalar_type())
+        .view(value.sizes())
+        .copy_(value);
+    return;
+  }
+  const at::Tensor slot = buffers_.tensor(step, Role::source);
+  at::Tensor received;
+  if (!step.makes.empty()) {
+    const int64_t ranks = context_.tensor_ranks;
+    received = setup_.device.allocate(batch.tokens() * model_.hidden_width() * bytes_of(context_.dtype), Place::device);
+    buffers_.bind(step.makes.front(), received.view(scalar_type_of(context_.dtype)).view({batch.tokens() / ranks, -1}));
+  }
+  const bool is_earlier = step.boundary == schedule_.mesh.index_of(setup_.rank, MeshAxis::pipeline);
+  setup_.groups[step.axis]->send_and_receive(slot.defined() ? slot.narrow(0, 0, posted_bytes_) : slot, received,
+                                             step.boundary + (is_earlier ? 1 : 0));
+}
+
 void Executor::run_host_step(const Step& step, const MicroBatch* batch, const ProgramInputs& inputs) {
-  if (step.action == Action::read_batch) {
+  if (step.action == Action::read_batch || step.action == Action::reread_batch) {
     write_batch(*batch, span_of<std::byte>(buffers_.tensor(step, Role::target)));
   } else if (step.action == Action::fill_rope) {
     fill_rope(buffers_.tensor(step, Role::target));
@@ -233,32 +286,7 @@ void Executor::run_host_step(const Step& step, const MicroBatch* batch, const Pr
         std::sqrt(span_of<float>(square_sum)[0] / static_cast<double>(schedule_.mesh.replicas)) / scale;
     readings_.any_asks_to_stop = span_of<float>(square_sum)[1] > 0;
   } else {
-    transfer_values(step, *inputs.files);
-  }
-}
-
-// Files are read and written as fp32, so 16-bit values go through a small buffer. Padding is read as zero.
-void Executor::transfer_values(const Step& step, const ValueFiles& files) const {
-  constexpr int64_t kChunkElements = int64_t{1} << 18U;
-  const Use& use = step.uses.front();
-  const bool reads = use.access == Access::write;
-  const Tensors parts = buffers_.parts(step, use.role);
-  for (size_t index = 0; index < parts.size(); ++index) {
-    const Parameter& parameter = model_.groups[step.group].parameters[index];
-    const ElementRange range = owned_elements(schedule_, setup_.rank, step.group, index, use.rows);
-    if (reads) parts[index].slice(0, range.count).zero_();
-    const bool is_wide = parts[index].scalar_type() == at::kFloat;
-    const int64_t stride = is_wide ? range.count : kChunkElements;
-    for (int64_t done = 0; done < range.count && (reads || range.is_writer); done += stride) {
-      const at::Tensor piece = parts[index].narrow(0, done, std::min(stride, range.count - done));
-      const at::Tensor wide = is_wide ? piece : at::empty(piece.sizes(), at::TensorOptions(at::kFloat));
-      if (reads) {
-        files.read(use.role, parameter, range.first + done, span_of<float>(wide));
-        piece.copy_(wide);
-      } else {
-        files.write(use.role, parameter, range.first + done, span_of<float>(wide.copy_(piece)));
-      }
-    }
+    transfer_values(schedule_, setup_.rank, step, buffers_.parts(step, step.uses.front().role), *inputs.files);
   }
 }
 

@@ -34,8 +34,7 @@ struct ExecutorSetup {
   int64_t rank = 0;
   Device& device;
   Lanes& lanes;
-  Collectives& shards;
-  Collectives& replicas;
+  const EnumMap<MeshAxis, std::unique_ptr<Collectives>>& groups;
   Watchdog& watchdog;
   bool poisons_released_buffers = false;
   StepObserver observer;
@@ -62,15 +61,18 @@ class Executor {
     int64_t bytes;
   };
 
-  void execute(const Step& step, const MicroBatch* batch, const ProgramInputs& inputs);
-  void run_copy(const Step& step);
+  void execute(const Step& step, size_t frame, const MicroBatch* batch, const ProgramInputs& inputs);
+  void run_copy(const Step& step, size_t frame);
   void run_operator(const Step& step, const MicroBatch* batch);
-  void run_stash(const Step& step);
+  void run_stash(const Step& step, size_t frame);
+  void run_relay(const Step& step, const MicroBatch& batch);
   void run_collective(const Step& step);
   void run_host_step(const Step& step, const MicroBatch* batch, const ProgramInputs& inputs);
-  void transfer_values(const Step& step, const ValueFiles& files) const;
   void fill_rope(const at::Tensor& table) const;
   void measure(Phase phase);
+  std::vector<Stashed>& stash_of(size_t block, size_t frame) {
+    return stashes_[(frame * model_.blocks.size()) + block];
+  }
 
   const Schedule& schedule_;
   const Model& model_;
@@ -79,9 +81,10 @@ class Executor {
   RuleContext context_;
   Optimizer optimizer_;
   BufferTable buffers_;
-  // These two describe buffers of the schedule, and are ordered across lanes by them.
+  // These three describe buffers of the schedule, and are ordered across lanes by them.
   Readings readings_;
-  std::vector<std::vector<Stashed>> stashes_;  // by block
+  std::vector<std::vector<Stashed>> stashes_;
+  int64_t posted_bytes_ = 0;
   BytesByPhase measured_peak_bytes_;
 };
 

@@ -188,7 +188,10 @@ class Update {
 
 void add_squared_gradients(const Step& step, const BufferTable& buffers) {
   const at::Tensor sum = buffers.tensor(step, Role::square_sum).narrow(0, 0, 1);
-  for (const at::Tensor& gradient : buffers.parts(step, Role::gradients)) add_squares(sum, gradient);
+  const Tensors gradients = buffers.parts(step, Role::gradients);
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    if (buffers.is_first_holder(step.group, index)) add_squares(sum, gradients[index]);
+  }
 }
 
 void run_optimizer(Optimizer optimizer, const Step& step, const BufferTable& buffers, const UpdateSettings& settings,

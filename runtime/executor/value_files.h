@@ -1,6 +1,8 @@
 // Where the host lane reads parameters and their state from, or writes them to: each rank only its own elements.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <span>
 
 #include "models/weights/safetensors.h"
@@ -25,7 +27,7 @@ class ValueFiles {
 // same under every plan.
 class WeightFiles final : public ValueFiles {
  public:
-  WeightFiles(const RunSpec& spec, const Model& trained_model);
+  explicit WeightFiles(const RunSpec& spec);
 
   void read(Role role, const Parameter& parameter, int64_t first_element, std::span<float> into) const override;
   void write(Role role, const Parameter& parameter, int64_t first_element, std::span<const float> from) const override;
@@ -51,12 +53,15 @@ class CheckpointFiles final : public ValueFiles {
   Slices slices_;
 };
 
-// The part of a parameter's weights or state that a rank's buffer holds, less the padding after it.
-struct ElementRange {
-  int64_t first = 0;
-  int64_t count = 0;
+// The part of a parameter's weights or state that a rank's buffer holds.
+struct Holding {
+  std::vector<Patch> patches;
   bool is_writer = false;  // of all the ranks that hold it
 };
-ElementRange owned_elements(const Schedule& schedule, int64_t rank, size_t group, size_t index, Rows rows);
+Holding holding_of(const Schedule& schedule, int64_t rank, size_t group, size_t index, Rows rows);
+
+// Between the files and the one buffer of a step that reads or writes them. Padding is read as zero.
+void transfer_values(const Schedule& schedule, int64_t rank, const Step& step, const std::vector<at::Tensor>& parts,
+                     const ValueFiles& files);
 
 }  // namespace headroom

@@ -20,6 +20,10 @@ void Lanes::wait(Lane lane, const Event& event) {
               }});
 }
 
+void Lanes::follow(Lane lane, Lane other) {
+  push(lane, {record(other), [] {}});
+}
+
 // The host lane's waits really block, so once it has waited for the others, the device is idle too.
 void Lanes::synchronize() {
   for (const Lane lane : all_of<Lane>()) {

@@ -46,6 +46,8 @@ class Lanes {
   Event record(Lane lane);
   // Holds back the lane's later work. The caller goes on.
   void wait(Lane lane, const Event& event);
+  // The lane's later work is not handed to the device before all that `other` was given so far has been.
+  void follow(Lane lane, Lane other);
   // Returns when every lane is idle.
   void synchronize();
 

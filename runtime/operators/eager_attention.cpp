@@ -26,10 +26,13 @@ class SampleAttention {
     scores_.view({shape_.heads, key_.size(1), key_.size(1)}).add_(mask_);
     at::_softmax_out(weights_, scores_, 2, /*half_to_float=*/false);
     // The scores are spent, and their memory takes the dropout factors.
-    if (drops()) {
-      draw_dropout_mask(call, sample, scores_);
-      scores_.mul_(1 / (1 - call.op.dropout));
-    }
+    if (!drops()) return;
+    const int64_t ranks = call.context.tensor_ranks;
+    const at::Tensor all_heads =
+        ranks == 1 ? scores_ : new_fp32(scores_, {ranks * scores_.size(0), scores_.size(1), scores_.size(2)});
+    draw_dropout_mask(call, sample, all_heads);
+    if (ranks > 1) scores_.copy_(all_heads.narrow(0, call.tensor_rank * scores_.size(0), scores_.size(0)));
+    scores_.mul_(1 / (1 - call.op.dropout));
   }
 
   void forward(const at::Tensor& output) {

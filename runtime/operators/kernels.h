@@ -18,6 +18,19 @@ inline Tensors unless_added(const OperatorCall& call, const at::Tensor& input_gr
   return call.input_gradient.defined() ? Tensors() : Tensors{input_gradient};
 }
 
+// Of a value that has all tokens.
+inline at::Tensor own_tokens(const OperatorCall& call, const at::Tensor& value) {
+  const int64_t tokens = value.size(0) / call.context.tensor_ranks;
+  return value.narrow(0, call.tensor_rank * tokens, tokens);
+}
+
+// Token ids as rows of this rank's part of the vocabulary. One that is another rank's gets a row too, and is marked.
+struct OwnRows {
+  at::Tensor rows;
+  at::Tensor is_foreign;
+};
+OwnRows own_rows(const OperatorCall& call, const at::Tensor& ids, int64_t part_rows);
+
 // result = left x right, or result += that. The result may be fp32 where the factors are 16-bit.
 enum class Product : uint8_t { overwrites, adds };
 void multiply(at::Tensor result, const at::Tensor& left, const at::Tensor& right, Product product);

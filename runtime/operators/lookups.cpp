@@ -1,4 +1,5 @@
 // Operators that look rows up by token or by position: embeddings and RoPE.
+#include <ATen/ops/clamp.h>
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/mul.h>
 
@@ -12,8 +13,9 @@ at::Tensor look_up(const at::Tensor& table, const at::Tensor& indices) {
   return at::index_select_out(rows, table, 0, indices);
 }
 
-at::Tensor indices_of(const OperatorCall& call) {
-  return call.op.kind == OperatorKind::embedding ? call.batch.ids() : call.batch.positions();
+OwnRows rows_to_look_up(const OperatorCall& call, const at::Tensor& table) {
+  if (call.op.kind == OperatorKind::position_embedding) return {own_tokens(call, call.batch.positions())};
+  return call.op.cut == Cut::none ? OwnRows{call.batch.ids()} : own_rows(call, call.batch.ids(), table.size(0));
 }
 
 // Pairs column i of a head with column i + width / 2, as transformers does. The table's rows are cosines, then sines.
@@ -38,17 +40,27 @@ at::Tensor rotate(const OperatorCall& call, const at::Tensor& value, int directi
 
 }  // namespace
 
+OwnRows own_rows(const OperatorCall& call, const at::Tensor& ids, int64_t part_rows) {
+  const int64_t first = call.tensor_rank * part_rows;
+  at::Tensor rows = new_like(ids);
+  const at::Tensor is_foreign = at::clamp_out(rows, ids, first, first + part_rows - 1).ne(ids);
+  return {rows.sub_(first), is_foreign};
+}
+
 Tensors embedding_forward(const OperatorCall& call) {
-  const at::Tensor output = look_up(call.weight, indices_of(call));
+  const auto [rows, is_foreign] = rows_to_look_up(call, call.weight);
+  const at::Tensor output = look_up(call.weight, rows);
+  if (is_foreign.defined()) output.masked_fill_(is_foreign.unsqueeze(1), 0);
   if (!call.inputs.empty()) output.add_(call.inputs.front());
   return {output};
 }
 
 Tensors embedding_backward(const OperatorCall& call) {
-  const at::Tensor indices = indices_of(call);
+  const auto [rows, is_foreign] = rows_to_look_up(call, call.weight_gradient);
   const at::Tensor gradient = fp32_copy(call.output_gradients.front());
-  if (call.op.padding_id) gradient.masked_fill_(indices.eq(*call.op.padding_id).unsqueeze(1), 0);
-  call.weight_gradient.index_add_(0, indices, gradient);
+  if (is_foreign.defined()) gradient.masked_fill_(is_foreign.unsqueeze(1), 0);
+  if (call.op.padding_id) gradient.masked_fill_(call.batch.ids().eq(*call.op.padding_id).unsqueeze(1), 0);
+  call.weight_gradient.index_add_(0, rows, gradient);
   return {};
 }
 

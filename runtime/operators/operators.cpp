@@ -11,6 +11,19 @@ Tensors split_forward(const OperatorCall& call) {
   return parts;
 }
 
+Tensors gather_tokens(const OperatorCall& call, const at::Tensor& share) {
+  const at::Tensor whole = at::empty({share.size(0) * call.context.tensor_ranks, share.size(1)}, share.options());
+  call.tensor_group->all_gather({share.view(-1)}, {whole.view(-1)});
+  return {whole};
+}
+
+// Overwrites the term, which nothing else reads.
+Tensors scatter_sum(const OperatorCall& call, const at::Tensor& term) {
+  call.tensor_group->reduce_scatter({term.view(-1)});
+  const at::Tensor share = own_tokens(call, term);
+  return {new_like(share).copy_(share)};
+}
+
 }  // namespace
 
 Tensors run_forward(const OperatorCall& call) {
@@ -36,6 +49,10 @@ Tensors run_forward(const OperatorCall& call) {
       return {call.inputs[0].add(call.inputs[1])};
     case OperatorKind::dropout:
       return apply_dropout(call, call.inputs.front());
+    case OperatorKind::gather:
+      return gather_tokens(call, call.inputs.front());
+    case OperatorKind::scatter:
+      return scatter_sum(call, call.inputs.front());
     case OperatorKind::scale:
     case OperatorKind::experts:
       throw std::logic_error("the runtime has no kernel for " + name_of(call.op.kind));
@@ -69,6 +86,10 @@ Tensors run_backward(const OperatorCall& call) {
       return {};
     case OperatorKind::dropout:
       return apply_dropout(call, call.output_gradients.front());
+    case OperatorKind::gather:
+      return scatter_sum(call, call.output_gradients.front());
+    case OperatorKind::scatter:
+      return gather_tokens(call, call.output_gradients.front());
     case OperatorKind::scale:
     case OperatorKind::experts:
       throw std::logic_error("the runtime has no kernel for " + name_of(call.op.kind));

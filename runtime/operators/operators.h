@@ -8,10 +8,9 @@
 
 #include "data/batches.h"
 #include "planner/rules/operator_rules.h"
+#include "runtime/collectives/collectives.h"
 
 namespace headroom {
-
-using Tensors = std::vector<at::Tensor>;
 
 // A micro-batch on the device, with the host's copy for its sizes and seeds.
 struct DeviceBatch {
@@ -63,6 +62,8 @@ struct OperatorCall {
   Adapter adapter_gradient;
   at::Tensor rope_table;
   at::Tensor loss_sum;
+  Collectives* tensor_group = nullptr;
+  int64_t tensor_rank = 0;
 };
 
 // The outputs, then the statistics if the rule has any.

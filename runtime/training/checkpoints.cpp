@@ -15,11 +15,11 @@ std::vector<TensorShape> slices_to_write(const Executor& executor, int64_t rank)
     const Use& use = step.uses.front();
     const std::vector<Parameter>& parameters = schedule.model->groups[step.group].parameters;
     for (size_t index = 0; index < parameters.size(); ++index) {
-      const ElementRange range = owned_elements(schedule, rank, step.group, index, use.rows);
-      if (!range.is_writer || range.count == 0) continue;
-      slices.push_back({slice_name(state_name(use.role, parameters[index]), range.first),
-                        {range.count},
-                        executor.programs().buffers[use.buffer].dtype});
+      const Holding holding = holding_of(schedule, rank, step.group, index, use.rows);
+      if (!holding.is_writer) continue;
+      for (const Patch& patch : holding.patches)
+        slices.push_back(
+            slice_of(state_name(use.role, parameters[index]), patch, executor.programs().buffers[use.buffer].dtype));
     }
   }
   return slices;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -58,13 +59,23 @@ FailureHandler ending_with(int64_t rank, std::function<void(const std::string&)>
   };
 }
 
-std::unique_ptr<Collectives> connect(Device& device, const Meeting& meeting, const Mesh& mesh, MeshAxis axis) {
-  if (mesh.size_of(axis) == 1) return make_lone_rank();
-  const MeshAxis across = axis == MeshAxis::shard ? MeshAxis::replica : MeshAxis::shard;
-  const std::string group =
-      (axis == MeshAxis::shard ? "shards " : "replicas ") + std::to_string(mesh.index_of(meeting.rank(), across));
-  return device.connect(
-      {meeting, group, static_cast<int>(mesh.index_of(meeting.rank(), axis)), static_cast<int>(mesh.size_of(axis))});
+// Only along the axes that the rank's stage uses. A group is named by its first rank.
+EnumMap<MeshAxis, std::unique_ptr<Collectives>> connect(Device& device, const Meeting& meeting,
+                                                        const Schedule& schedule, int64_t rank) {
+  const Mesh& mesh = schedule.mesh;
+  const std::vector<Step>& steps =
+      schedule.stages.at(static_cast<size_t>(mesh.index_of(rank, MeshAxis::pipeline))).step.steps;
+  EnumMap<MeshAxis, std::unique_ptr<Collectives>> groups;
+  for (const MeshAxis axis : all_of<MeshAxis>()) {
+    const int64_t index = mesh.index_of(rank, axis);
+    const bool is_used =
+        std::ranges::any_of(steps, [axis](const Step& step) { return step.communicates() && step.axis == axis; });
+    const std::string name = name_of(axis) + " " + std::to_string(rank - (index * mesh.stride_of(axis)));
+    groups[axis] = is_used
+                       ? device.connect({meeting, name, static_cast<int>(index), static_cast<int>(mesh.size_of(axis))})
+                       : make_lone_rank();
+  }
+  return groups;
 }
 
 RankReport run(const RunSpec& spec, Meeting& meeting, Watchdog& watchdog, int local_rank, StepObserver observer,
@@ -75,14 +86,14 @@ RankReport run(const RunSpec& spec, Meeting& meeting, Watchdog& watchdog, int lo
   const std::unique_ptr<Device> device = make_device(spec, local_rank, shuffle_seed.has_value());
   if (spec.only_opens_device) return {};
 
-  const std::unique_ptr<Collectives> shards = connect(*device, meeting, schedule.mesh, MeshAxis::shard);
-  const std::unique_ptr<Collectives> replicas = connect(*device, meeting, schedule.mesh, MeshAxis::replica);
+  // A dry rank meets nobody, and stands for its stage.
+  const int64_t rank = spec.job.cluster.device == DeviceKind::dry ? local_rank : meeting.rank();
+  const auto groups = connect(*device, meeting, schedule, rank);
   const std::unique_ptr<Lanes> lanes =
       shuffle_seed ? make_shuffled_lanes(*device, std::stoull(*shuffle_seed) + static_cast<uint64_t>(meeting.rank()))
                    : make_threaded_lanes(*device, on_failure);
-  Executor executor(
-      spec, schedule,
-      {meeting.rank(), *device, *lanes, *shards, *replicas, watchdog, shuffle_seed.has_value(), std::move(observer)});
+  Executor executor(spec, schedule,
+                    {rank, *device, *lanes, groups, watchdog, shuffle_seed.has_value(), std::move(observer)});
   const int64_t host_bytes_before = device->host_peak_bytes();
   RankReport report;
   try {

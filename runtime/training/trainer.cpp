@@ -45,7 +45,8 @@ class Trainer {
         executor_(executor),
         meeting_(meeting),
         scales_loss_(spec.strategy.compute_dtype() == DType::fp16),
-        seat_{meeting.rank(), spec.job.cluster.gpus, spec.strategy.micro_batch},
+        seat_{executor.schedule().mesh.index_of(meeting.rank(), MeshAxis::data),
+              executor.schedule().mesh.size_of(MeshAxis::data), spec.strategy.micro_batch},
         file_(spec.paths.train_tokens),
         order_(file_.entries().size(), spec.job.workload.global_batch, values_.seed, values_.shuffles),
         progress_(
@@ -150,7 +151,7 @@ class Trainer {
 }  // namespace
 
 RankReport train(const RunSpec& spec, Executor& executor, Meeting& meeting) {
-  const WeightFiles files(spec, *executor.schedule().model);
+  const WeightFiles files(spec);
   const auto started = std::chrono::steady_clock::now();
   executor.run(executor.programs().load, {.files = &files});
   const double load_seconds = seconds_since(started);

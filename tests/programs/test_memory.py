@@ -13,10 +13,15 @@ PHASES = ["load", "forward", "loss", "backward", "optimizer", "eval", "save"]
 
 
 def assert_within_bounds(result):
+    for rank in result.get("ranks", []):
+        assert_within_bounds(rank)
     predicted, measured = result["predicted"], result["measured"]
     assert measured["gpu_peak_bytes"] <= predicted["gpu_peak_bytes"]
     assert predicted["gpu_peak_bytes"] - predicted["gpu_workspace_bytes"] <= 1.01 * measured["gpu_peak_bytes"]
-    for phase in PHASES:
+    # Only a pipeline's last stage has the loss.
+    assert set(PHASES) - set(measured["gpu_by_phase"]) <= ({"loss"} if "stage" in result else set())
+    assert list(measured["gpu_by_phase"]) == list(predicted["gpu_by_phase"])
+    for phase in measured["gpu_by_phase"]:
         assert measured["gpu_by_phase"][phase] <= predicted["gpu_by_phase"][phase], phase
         assert predicted["gpu_by_phase_without_workspace"][phase] <= 1.01 * measured["gpu_by_phase"][phase], phase
 
@@ -33,9 +38,24 @@ def test_each_phases_peak_over_a_seeded_sweep_on_cpu(tmp_path_factory, subtests)
     assert {"loss", "backward"} <= highest_phases
 
 
+def test_every_ranks_peak_under_model_parallelism_on_cpu(tmp_path_factory, subtests):
+    degrees = set()
+    for seed in range(100, 116):
+        result = memory_accuracy.run_case(seed, "cpu", tmp_path_factory.mktemp("case"), splits_model=True)
+        with subtests.test(seed=seed, strategy=result["strategy"]):
+            assert len(result["ranks"]) == result["cluster"]["gpus"]
+            assert_within_bounds(result)
+            assert result["measured"]["host_peak_bytes"] <= result["predicted"]["host_peak_bytes"]
+        degrees.add((result["strategy"]["tp"] > 1, result["strategy"]["pp"] > 1))
+    assert len(degrees) == 3
+
+
 @pytest.mark.parametrize(
     "job",
     [
+        "llama-3.1-70b --gpu h100-80gb --gpus 64 --seq-len 8192 --tp 8 --pp 4",
+        "llama-2-70b --gpu a100-80gb --gpus 64 --seq-len 4095 --tp 4 --pp 2 --sharding zero3 --offload activations",
+        "llama-3.2-3b --gpu v100-16gb --gpus 6 --seq-len 2048 --tp 2 --pp 3 --packing",
         "llama-7b --gpu a100-80gb --gpus 8 --seq-len 2048",
         "llama-7b --gpu v100-32gb --gpus 8 --seq-len 512",
         "llama-7b --gpu a100-80gb --gpus 8 --seq-len 1024 --sharding zero1 --attention eager --loss plain",

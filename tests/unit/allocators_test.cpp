@@ -113,7 +113,7 @@ TEST(Emulation, ASteadyStepEndsWithWhatItBeganWith) {
                     .tuning = static_cast<Tuning>(random.from(0, 2))};
     choices.settings[Setting::use_reentrant] = random.from(0, 1);
     choices.settings[Setting::fsdp_version] = random.from(1, 2);
-    const RankSchedule rank = hf::lower(job, with_defaults(job, choices)).rank_classes.front();
+    const RankSchedule rank = hf::lower(job, with_defaults(job, choices)).stages.front();
     int64_t growth_bytes = 0;
     for (const MemoryEvent& event : rank.step.events) {
       if (event.type > EventType::free_in_flight) continue;

@@ -61,7 +61,7 @@ class RandomJobs {
         .offload = Offload{from(0, 1) == 1, from(0, 2) == 1, from(0, 2) == 1},
         .checkpointed_layers = from(0, layers),
         .loss = static_cast<Loss>(from(0, 1)),
-        .micro_batch = from(1, samples_per_rank(job)),
+        .micro_batch = from(1, samples_per_rank(job, {})),
         .prefetch_depth = from(0, 1),
         .tuning = pick(Tuning::full, Tuning::full, Tuning::lora),
         .optimizer = pick(adamw, adamw, adafactor, sgd, lomo),

@@ -51,12 +51,12 @@ Schedule small_schedule() {
   step.add(Action::forward, Lane::compute, {{Role::input, value}});
   step.end_section(3);
   rank.step = std::move(step).finish();
-  return {.rank_classes = {rank}};
+  return {.stages = {rank}};
 }
 
 TEST(Builder, WaitsForRacesWithinAndAcrossRounds) {
   const Schedule schedule = small_schedule();
-  const std::vector<Step>& steps = schedule.rank_classes.front().step.steps;
+  const std::vector<Step>& steps = schedule.stages.front().step.steps;
   EXPECT_THAT(steps[0].after, ElementsAre(1));
   EXPECT_THAT(steps[1].after, ElementsAre(0, 2));
   EXPECT_THAT(steps[2].after, ElementsAre(1));
@@ -80,7 +80,7 @@ TEST(Verifier, NamesEachKindOfFault) {
   };
   for (const auto& [damage, fault] : faults) {
     Schedule schedule = small_schedule();
-    damage(schedule.rank_classes.front().step.steps);
+    damage(schedule.stages.front().step.steps);
     const auto check = [&schedule] { verify(schedule); };
     EXPECT_THAT(check, is_rejected_for(fault));
   }
@@ -88,19 +88,8 @@ TEST(Verifier, NamesEachKindOfFault) {
 
 TEST(Verifier, RejectsAWaitThatCouldNeverEnd) {
   Schedule schedule = small_schedule();
-  schedule.rank_classes.front().step.sections.front().repeats = 1;
+  schedule.stages.front().step.sections.front().repeats = 1;
   EXPECT_THAT([&] { verify(schedule); }, is_rejected_for("issued after it"));
-}
-
-TEST(Verifier, RejectsRanksThatDisagreeOnCollectives) {
-  const Job job = job_of("gpt2", "t4", 2, 64);
-  Schedule schedule = lower(job, with_defaults(job, {.sharding = Sharding::zero3}));
-  schedule.rank_classes.front().ranks = 1;
-  schedule.rank_classes.push_back(schedule.rank_classes.front());
-  EXPECT_NO_THROW(verify(schedule));
-  std::ranges::find(schedule.rank_classes.back().step.steps, Action::reduce_scatter, &Step::action)->action =
-      Action::all_reduce;
-  EXPECT_THAT([&] { verify(schedule); }, is_rejected_for("same collectives"));
 }
 
 TEST(NativeStack, EveryStrategyPassesTheVerifier) {
@@ -115,13 +104,13 @@ TEST(NativeStack, EveryStrategyPassesTheVerifier) {
 TEST(NativeStack, NoGatherIsSafeWithoutItsWait) {
   const Job job = job_of("gpt2", "t4", 2, 64);
   const Schedule sound = lower(job, with_defaults(job, {.sharding = Sharding::zero3, .prefetch_depth = 0}));
-  const std::vector<Step>& steps = sound.rank_classes.front().evaluate.steps;
+  const std::vector<Step>& steps = sound.stages.front().evaluate.steps;
   int gathers = 0;
   for (StepId id = 0; id < steps.size(); ++id) {
     if (steps[id].action != Action::all_gather) continue;
     ++gathers;
     Schedule damaged = sound;
-    for (Step& step : damaged.rank_classes.front().evaluate.steps)
+    for (Step& step : damaged.stages.front().evaluate.steps)
       step.after.erase(std::ranges::remove(step.after, id).begin(), step.after.end());
     EXPECT_THROW(verify(damaged), ScheduleError) << "step " << id;
   }
@@ -132,7 +121,7 @@ TEST(NativeStack, LomoTakesASecondPassOnlyToClipOrScale) {
   Job job = job_of("gpt2", "a100-80gb", 1, 64);
   const auto losses = [&job](Precision precision) {
     const Schedule schedule = lower(job, with_defaults(job, {.precision = precision, .optimizer = Optimizer::lomo}));
-    return std::ranges::count_if(schedule.rank_classes.front().step.steps, [](const Step& step) {
+    return std::ranges::count_if(schedule.stages.front().step.steps, [](const Step& step) {
       return step.action == Action::backward && step.phase == Phase::loss;
     });
   };
@@ -147,7 +136,7 @@ TEST(NativeStack, HybridShardingCrossesNodesOnceAnUpdate) {
   job.cluster.nodes = 2;
   const Schedule schedule = lower(job, with_defaults(job, {.sharding = Sharding::fsdp_hybrid}));
   double crossing_bytes = 0;
-  schedule.rank_classes.front().step.for_each_step(INT64_MAX, [&](StepId /*id*/, const Step& step) {
+  schedule.stages.front().step.for_each_step(INT64_MAX, [&](StepId /*id*/, const Step& step) {
     if (is_collective(step.action) && step.axis == MeshAxis::replica) crossing_bytes += step.cost.link_bytes;
   });
   EXPECT_NEAR(crossing_bytes / static_cast<double>(job.model->parameter_count()), 4.0 / 8, 1e-3);
@@ -157,7 +146,7 @@ TEST(NativeStack, WeightsStillInTheirSlotAreNotGatheredAgain) {
   const Job job = job_of("llama-7b", "t4", 2, 64);
   const Schedule schedule = lower(job, with_defaults(job, {.sharding = Sharding::zero3}));
   // Going forward: the embedding, 32 layers, the norm and the head. Going back: all layers but the last.
-  EXPECT_EQ(std::ranges::count(schedule.rank_classes.front().step.steps, Action::all_gather, &Step::action), 35 + 31);
+  EXPECT_EQ(std::ranges::count(schedule.stages.front().step.steps, Action::all_gather, &Step::action), 35 + 31);
 }
 
 }  // namespace

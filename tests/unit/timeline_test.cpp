@@ -38,7 +38,7 @@ Step collective(Action action, MeshAxis axis, double bytes) {
 
 Schedule schedule_of(const std::vector<Step>& steps, int64_t repeats = 1) {
   Schedule schedule{.mesh = {.replicas = 2}};
-  schedule.rank_classes.emplace_back().step = {steps, {{0, static_cast<StepId>(steps.size()), repeats}}};
+  schedule.stages.emplace_back().step = {steps, {{0, static_cast<StepId>(steps.size()), repeats}}};
   return schedule;
 }
 
@@ -63,7 +63,7 @@ TEST(Timeline, HostWorkOverlapsAGpuButNotTheCpuDevice) {
 TEST(Timeline, ALaneThatStartsAheadStillSetsThePaceOfManyRounds) {
   const Step copy{.action = Action::copy, .lane = Lane::to_host, .cost = {.link_bytes = 2}};
   Schedule schedule = schedule_of({compute(50), compute(1), copy});
-  schedule.rank_classes.front().step.sections = {{0, 1, 1}, {1, 3, 1000}};
+  schedule.stages.front().step.sections = {{0, 1, 1}, {1, 3, 1000}};
   const double seconds = simulate_step_seconds(schedule, unit_cluster(DeviceKind::cuda));
   EXPECT_GE(seconds, 2000);
   EXPECT_LE(seconds, 2050);
@@ -89,12 +89,12 @@ TEST(Timeline, NoLaneOutlastsTheUpdateAndThePathAddsUp) {
     if (trial % 3 == 1) strategy.stack = Stack::hf;
     if (trial % 3 == 2) job.cluster = {DeviceKind::cpu, cpu_rank_profile(1), cpu_host(1), {}, job.cluster.gpus};
     const Schedule schedule = lower(job, strategy);
-    const Program& program = schedule.rank_classes.front().step;
+    const Program& program = schedule.stages.front().step;
     const double seconds = simulate_step_seconds(schedule, job.cluster);
 
     EnumMap<Lane, double> busy_seconds;
     double played_seconds = 0;
-    for (const Span& span : simulate_timeline(program, schedule.mesh, job.cluster, INT64_MAX)) {
+    for (const Span& span : simulate_timeline(schedule, 0, &RankSchedule::step, job.cluster, INT64_MAX)) {
       const Step& step = program.steps[span.step];
       const double alone_seconds = step_seconds(step, schedule.mesh, job.cluster);
       ASSERT_GE(alone_seconds, step.lane == Lane::compute ? compute_seconds(step.cost, job.cluster) : 0);

@@ -106,6 +106,8 @@ class BlockRun {
         return eager::mul_constant(x);
       case OperatorKind::experts:
         return run_experts(pass_, op, modules, x);
+      case OperatorKind::gather:
+      case OperatorKind::scatter:
       case OperatorKind::loss:
         break;
     }

@@ -114,12 +114,11 @@ class JobHistory::Recorder : public MemoryObserver {
   }
 
   std::vector<BufferId> alive_at_peak() const {
-    std::vector<bool> is_alive(history_.rank_->buffers.size());
-    for (const auto& [buffer, is_made] : std::span(changes_).first(changes_at_peak_)) is_alive[buffer] = is_made;
+    std::vector<int64_t> copies(history_.rank_->buffers.size());
+    for (const auto& [buffer, is_made] : std::span(changes_).first(changes_at_peak_))
+      copies[buffer] += is_made ? 1 : -1;
     std::vector<BufferId> alive;
-    for (BufferId id = 0; id < is_alive.size(); ++id) {
-      if (is_alive[id]) alive.push_back(id);
-    }
+    for (BufferId id = 0; id < copies.size(); ++id) alive.insert(alive.end(), static_cast<size_t>(copies[id]), id);
     return alive;
   }
 
@@ -134,7 +133,7 @@ class JobHistory::Recorder : public MemoryObserver {
 };
 
 JobHistory::JobHistory(const Job& job, const Strategy& strategy) : job_(job), schedule_(lower(job, strategy)) {
-  rank_ = &*std::ranges::max_element(schedule_.rank_classes, {}, [this](const RankSchedule& rank) {
+  rank_ = &*std::ranges::max_element(schedule_.stages, {}, [this](const RankSchedule& rank) {
     return replay_memory(schedule_, rank, job_.cluster, nullptr).gpu.peak_used_bytes();
   });
   Recorder recorder(*this);
@@ -143,7 +142,7 @@ JobHistory::JobHistory(const Job& job, const Strategy& strategy) : job_(job), sc
 }
 
 void JobHistory::group_buffers(const std::vector<BufferId>& alive) {
-  const std::vector<std::string> origins = origins_of(*rank_, *job_.model);
+  const std::vector<std::string> origins = origins_of(*rank_, model());
   std::map<std::tuple<std::string, MemoryKind, int64_t>, int64_t> counts;
   for (const BufferId id : alive) ++counts[{origins[id], rank_->buffers[id].kind, rank_->buffers[id].bytes}];
 
@@ -162,7 +161,7 @@ void JobHistory::group_buffers(const std::vector<BufferId>& alive) {
 }
 
 std::string JobHistory::describe(const Step& step) const {
-  const Model& model = *job_.model;
+  const Model& model = this->model();
   std::string text = name_of(step.action);
   if (const Operator* const op = operator_of(step, model)) text = fmt::format("{} {}", name_of(op->kind), text);
   const Block* const block =
@@ -171,7 +170,9 @@ std::string JobHistory::describe(const Step& step) const {
 }
 
 std::vector<Span> JobHistory::spans(int64_t most_repeats) const {
-  return simulate_timeline(update(), schedule_.mesh, job_.cluster, most_repeats);
+  return simulate_timeline(schedule_, static_cast<size_t>(rank_ - schedule_.stages.data()),
+                           is_first_update() ? &RankSchedule::first_step : &RankSchedule::step, job_.cluster,
+                           most_repeats);
 }
 
 MemorySample JobHistory::sample_of(const Program& program, StepId step, size_t index, double at) const {

@@ -49,6 +49,7 @@ class JobHistory {
   using StepLevels = std::vector<BytesByKind>;
   class Recorder;
 
+  const Model& model() const { return *(schedule_.model ? schedule_.model : job_.model); }
   MemorySample sample_of(const Program& program, StepId step, size_t index, double at) const;
   void group_buffers(const std::vector<BufferId>& alive);
 

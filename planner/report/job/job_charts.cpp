@@ -143,7 +143,7 @@ std::string lanes_svg(const Program& program, const std::vector<Span>& spans, do
 
 std::string what_is_drawn(const Answer& answer, const Program& program) {
   int64_t left_out = 0;
-  for (const Section& section : program.sections) left_out += std::max<int64_t>(0, section.repeats - kRoundsDrawn);
+  for (const Section& section : program.sections) left_out += section.repeats - section.rounds(kRoundsDrawn);
   if (left_out == 0) return "";
   return fmt::format(" Of the {} micro-batches, {} are drawn; the whole update takes {}.",
                      answer.prediction.strategy.grad_accum, answer.prediction.strategy.grad_accum - left_out,

@@ -49,7 +49,7 @@ std::string format_trace(const Answer& answer, const JobHistory& history) {
   const int64_t most_repeats = std::max<int64_t>(1, kMostSpans / std::ssize(program.steps));
   const std::vector<Span> spans = history.spans(most_repeats);
   int64_t left_out = 0;
-  for (const Section& section : program.sections) left_out += std::max<int64_t>(0, section.repeats - most_repeats);
+  for (const Section& section : program.sections) left_out += section.repeats - section.rounds(most_repeats);
 
   const Job& job = answer.job;
   const std::string name =

@@ -1,0 +1,34 @@
+// What Megatron-LM and nanotron can be asked for, and what they do where nothing is said. Read in their sources.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/job/choices.h"
+
+namespace headroom::megatron {
+
+// A strategy with every open detail settled.
+struct Details {
+  Details(const Job& job, const Strategy& strategy);
+
+  int64_t torch_version = 0;
+  bool is_nanotron = false;
+  bool splits_tokens = false;
+  DType gradient_dtype{};
+  bool has_gradient_buffer = false;  // otherwise autograd's own gradients are all that there is
+  bool records_streams = false;      // a collective's tensors are not reused until the GPU has caught up
+};
+
+void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
+std::vector<std::string> assumed_settings(const Job& job, const Strategy& strategy);
+
+struct Lack {
+  const char* flag;
+  std::string value;
+};
+// A choice that is not modelled on this stack.
+std::optional<Lack> first_lack(const Job& job, const Choices& choices);
+
+}  // namespace headroom::megatron
