@@ -1,27 +1,16 @@
+"""Conversations through chat templates: their ids, and which of them are targets."""
+
 import itertools
 import json
-import os
 import random
 import shutil
-import subprocess
 
 import pytest
 import transformers
-from tokenizers import decoders
 
-from runs import BIN, ROOT, write_lines
-from test_tokenizer import TEXTS, encode, refusal, tokenize, train_sentencepiece, train_tokenizer
-
-BYTES = ROOT / "examples" / "tiny-model"  # each byte is a token, and 256 is the end
-MARKERS = [
-    "<|im_start|>",
-    "<|im_end|>",
-    "<|start_header_id|>",
-    "<|end_header_id|>",
-    "<|eot_id|>",
-    "<think>",
-    "</think>",
-]
+from data_inputs import BYTES, chat, make_model
+from runs import write_lines
+from test_tokenizer import TEXTS, encode, refusal
 
 # Each is the tokenizer that it is for, a template, and what it makes of a plain answer up to the end of its turn.
 FORMATS = {
@@ -85,27 +74,6 @@ THINKING = r"""{%- set found = namespace(question=-1) %}
   {{- '<|im_end|>\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
-
-
-def make_model(folder, style, template=None):
-    folder.mkdir(exist_ok=True)
-    if style == "sentencepiece":
-        train_sentencepiece(folder)
-    else:
-        tokenizer = train_tokenizer(style, folder)
-        tokenizer.add_special_tokens(MARKERS)
-        tokenizer.decoder = decoders.ByteLevel()
-        tokenizer.save(str(folder / "tokenizer.json"))
-        config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<start>", "eos_token": "<end>"}
-        (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    if template is not None:
-        (folder / "chat_template.jinja").write_text(template)
-    return transformers.AutoTokenizer.from_pretrained(folder)
-
-
-def chat(*contents):
-    roles = itertools.cycle(["user", "assistant"])
-    return [{"role": role, "content": content} for role, content in zip(roles, contents, strict=False)]
 
 
 def random_chats():
@@ -296,143 +264,3 @@ def test_a_template_that_cannot_be_reproduced_is_refused(template, cause, tmp_pa
     mine.write_text(template)
     data = write_lines(tmp_path / "data.jsonl", [{"messages": chat("Q", "A")}, {"messages": chat("R", "A")}])
     assert cause.replace("MINE", str(mine)) in refusal(BYTES, data, chat_template=mine if "{" in template else template)
-
-
-@pytest.mark.parametrize(
-    ("record", "cause"),
-    [
-        ({"messages": "Hi"}, '"messages" must be a list'),
-        ({"messages": [{"role": "user"}]}, '"messages"[0]: "content" is missing'),
-        ({"conversations": [{"from": "narrator", "value": ""}]}, '"conversations"[0]: "from" is \'narrator\''),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, '"messages"[0]: "content"[0]: "type" must'),
-        ({"messages": chat(*"ab" * 1025)}, '"messages" has more than 2048 messages'),
-        ({"instruction": "Hi"}, '"output" is missing'),
-    ],
-)
-def test_a_bad_record_is_named_by_its_line(record, cause, tmp_path):
-    data = write_lines(tmp_path / "data.jsonl", [{"messages": chat("Q", "A")}, record])
-    assert f"data.jsonl:2: {cause}" in refusal(BYTES, data, chat_template="zephyr")
-
-
-def test_data_as_people_save_it_gives_the_clean_result(tmp_path):
-    # Long enough that every kind of byte falls on the edge of a buffer somewhere.
-    records = [{"instruction": f'é🙂 "{index}\\', "output": "}" * (index % 7)} for index in range(4000)]
-    lines = [json.dumps(record, ensure_ascii=False) for record in records]
-    forms = [
-        "\n".join(lines).encode(),
-        ("\r\n\r\n".join(lines) + "\r\n").encode("utf-8-sig"),
-        "\r\n".join(lines).encode("utf-16"),
-        ("\ufeff" + "\n".join(lines)).encode("utf-16-be"),
-        json.dumps([record | {"input": None, "id": {"a": [1]}} for record in records], indent=2).encode(),
-        json.dumps([record | {"input": float("nan")} for record in records]).encode(),
-    ]
-    results = []
-    for threads, form in enumerate(forms, 1):
-        (tmp_path / "data.txt").write_bytes(form)
-        results += encode(BYTES, tmp_path / "data.txt", quiet=True, threads=threads)
-    assert results[0]["sequences"] == len(records)
-    assert results == [results[0]] * len(forms)
-    records[1234]["output"] += "."
-    assert encode(BYTES, write_lines(tmp_path / "other.jsonl", records), quiet=True) != results[:1]
-
-
-def test_truncated_and_skipped_samples_are_counted(tmp_path):
-    chats = [chat("Q", "A"), chat("Q", "A" * 99), chat("Q" * 99, "A"), chat("Q"), []]
-    data = write_lines(tmp_path / "data.jsonl", [*({"messages": turns} for turns in chats), {"text": " "}])
-    done = tokenize(BYTES, data, chat_template="zephyr", seq_len=40)
-    assert "2 samples, 69 tokens, the longest 40; 1 cut to 40 tokens; 4 skipped" in done.stderr
-    assert "raise --seq-len" in refusal(BYTES, data, chat_template="zephyr", seq_len=9)
-
-
-def test_packing_keeps_every_sample_whole_and_cuts_long_text(tmp_path):
-    draw = random.Random(0)
-    records = [{"input_ids": [index, *draw.choices(range(256), k=draw.randrange(9, 60))]} for index in range(200)]
-    text = "".join(draw.choices("abc ", k=300))
-    data = write_lines(tmp_path / "data.jsonl", [*records, {"text": text}])
-    samples = encode(BYTES, data, packs=True, seq_len=128)
-    lengths = [sum(len(s["ids"]) for s in group) for _, group in itertools.groupby(samples, lambda s: s["sequence"])]
-    assert max(lengths) <= 128
-    assert len(lengths) <= sum(lengths) / 128 + 2
-    ids = [*text.encode(), 256]
-    expected = [(ids[start : start + 128], [*ids, -100][start + 1 : start + 129]) for start in (0, 128, 256)]
-    expected += [(record["input_ids"], [*record["input_ids"][1:], -100]) for record in records]
-    assert sorted((sample["ids"], sample["targets"]) for sample in samples) == sorted(expected)
-
-
-def test_the_length_comes_from_the_data_unless_it_is_given(tmp_path):
-    def chosen(tokens, **options):
-        data = write_lines(tmp_path / "data.jsonl", [{"input_ids": [1] * tokens}])
-        (totals,) = encode(tmp_path, data, quiet=True, **options)
-        return totals["seq_len"], totals["assumption"]
-
-    (tmp_path / "config.json").write_text('{"max_position_embeddings": 3000}')
-    longer = write_lines(tmp_path / "eval.jsonl", [{"input_ids": [1] * 70}])
-    assert chosen(50) == (50, "--seq-len 50, the longest sample")
-    assert chosen(50, eval_file=longer)[0] == 70
-    assert chosen(50, seq_len=64) == (64, "")
-    assert chosen(50, packs=True) == (2048, "--seq-len 2048, for packing")
-    assert chosen(4000, packs=True) == (3000, "--seq-len 3000, the longest sample")
-
-
-@pytest.mark.parametrize("style", ["gpt2", "smollm", "llama3", "sentencepiece"])
-@pytest.mark.parametrize(
-    "words", [["the", "ocean", "1", " ", "is.\n\n", "café"], ["日本語。\n", "の"]], ids=["words", "lines"]
-)
-def test_a_txt_file_is_one_text_cut_into_samples(style, words, tmp_path):
-    tokenizer = make_model(tmp_path, style)
-    text = (" " if len(words) > 2 else "").join(random.Random(0).choices(words, k=45_000))
-    (tmp_path / "book.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    samples = encode(tmp_path, tmp_path / "book.txt", seq_len=500)
-    start = tokenizer.encode("")
-    ids = [*tokenizer.encode(text), tokenizer.eos_token_id]
-    assert {len(sample["ids"]) for sample in samples[:-1]} == {500}
-    assert all(sample["ids"][: len(start)] == start for sample in samples)
-    assert [id for sample in samples for id in sample["targets"] if id >= 0] == ids[1:]
-
-
-def test_a_txt_file_in_another_encoding_is_refused_with_its_line(tmp_path):
-    (tmp_path / "book.txt").write_bytes("one\ntwo\ncafé\nfour".encode("cp1252"))
-    assert "book.txt:3: the text is not UTF-8" in refusal(BYTES, tmp_path / "book.txt")
-
-
-def test_a_split_holds_out_whole_records_by_the_seed(tmp_path):
-    data = write_lines(tmp_path / "data.jsonl", ({"text": chr(65 + index) * 50} for index in range(40)))
-
-    def split(**options):
-        samples = encode(BYTES, data, packs=True, seq_len=32, **{"eval_split": 0.25} | options)
-        assert len(samples) == 80
-        return [{sample["ids"][0] for sample in samples if key in sample} for key in ("sequence", "eval_sequence")]
-
-    train, held_out = split(seed=1)
-    assert (len(train), len(held_out)) == (30, 10)
-    assert split(seed=1) == [train, held_out] != split(seed=2)
-    assert len(split(eval_split=0.001)[1]) == 1
-    assert "not both" in refusal(BYTES, data, eval_split=0.1, eval_file=data)
-
-
-def test_the_shown_sample_marks_its_targets_and_escapes_controls(tmp_path):
-    data = write_lines(tmp_path / "data.jsonl", [{"messages": chat("Hi \x1b[2J\u202e", "Né\n" + "o" * 300)}])
-    shown = tokenize(BYTES, data, chat_template="zephyr", shows=True).stderr.splitlines()
-    assert shown[2:] == [
-        "The first sample has 341 tokens and 305 targets:",
-        r"  given  | <|user|>\n",
-        r"  given  | Hi \x1b[2J\u202e<|end|>\n",
-        r"  given  | <|assistant|>\n",
-        r"  target | Né\n",
-        "  target | " + "o" * 56,
-        "         : 185 tokens more",
-        "  target | " + "o" * 59 + "<|end|>",
-        r"  given  | \n",
-    ]
-
-
-def test_a_file_streams_through_less_memory_than_it_has_bytes(tmp_path):
-    """A list on one line, from a pipe, with a heap of half its size."""
-    record = json.dumps({"input_ids": [1, 2], "note": "x" * 100_000}).encode()
-    os.mkfifo(tmp_path / "data.json")
-    limit = 'ulimit -d 25000 && exec "$@"'
-    command = ["bash", "-c", limit, "-", BIN / "headroom-tokenize", BYTES, tmp_path / "data.json", '{"threads": 1}']
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-        with (tmp_path / "data.json").open("wb") as pipe:
-            pipe.writelines([b"[", *[record + b","] * 500, b"]"])
-        assert len(process.communicate()[0].splitlines()) == 500
