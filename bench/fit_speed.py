@@ -40,6 +40,26 @@ LLM_ANALYSIS_7B = (
 Command = list[str]
 
 
+def parse_arguments(description: str | None, default_rounds: int, least_rounds: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=default_rounds)
+    parser.add_argument("--headroom", type=Path, default=BIN / "headroom")
+    parser.add_argument("--llm-analysis-python", type=Path, default=cache_folder() / "venv-llm-analysis/bin/python")
+    arguments = parser.parse_args()
+    if arguments.rounds < least_rounds:
+        parser.error(f"--rounds: at least {least_rounds}")
+    if not arguments.llm_analysis_python.exists():
+        parser.error(f"{arguments.llm_analysis_python} is missing; fit_speed.py --help says how to install it")
+    return arguments
+
+
+def print_targets(targets: dict[str, bool]) -> bool:
+    """Returns whether every one is met."""
+    for text, is_met in targets.items():
+        print(f"{'met' if is_met else 'MISSED':8}{text}")
+    return all(targets.values())
+
+
 def wall_seconds(command: Command) -> float:
     start = time.perf_counter()
     subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=False)
@@ -94,23 +114,13 @@ def compare(headroom: Path, llm_analysis_python: Path, rounds: int) -> bool:
     targets[f"a search takes {rss_bytes[large_search] / MIB:.1f} MiB; under {MOST_SEARCH_RSS_BYTES // MIB} wanted"] = (
         rss_bytes[large_search] < MOST_SEARCH_RSS_BYTES
     )
-    for text, is_met in targets.items():
-        print(f"{'met' if is_met else 'MISSED':8}{text}")
-    return all(targets.values())
+    return print_targets(targets)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--headroom", type=Path, default=BIN / "headroom")
-    parser.add_argument("--llm-analysis-python", type=Path, default=cache_folder() / "venv-llm-analysis/bin/python")
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds: at least 1")
-    if not arguments.llm_analysis_python.exists():
-        parser.error(f"{arguments.llm_analysis_python} is missing; --help says how to install llm-analysis")
+    arguments = parse_arguments(__doc__, default_rounds=30, least_rounds=1)
     if shutil.which("time") is None:
-        parser.error("GNU time is missing; Debian's package is `time`")
+        raise SystemExit("GNU time is missing; Debian's package is `time`")
     raise SystemExit(0 if compare(arguments.headroom, arguments.llm_analysis_python, arguments.rounds) else 1)
 
 

@@ -3,7 +3,6 @@
 Both are whole processes, and the queries run one after another. `fit_speed.py --help` says how to install llm-analysis.
 """
 
-import argparse
 import os
 import resource
 import statistics
@@ -12,9 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fit_speed import LLM_ANALYSIS_7B, Command
-from runs import BIN
-from user_cache import cache_folder
+from fit_speed import LLM_ANALYSIS_7B, Command, parse_arguments, print_targets
 
 QUERIES = 100
 # Of the cores' time. Writing the page takes one core, and so does the last cell.
@@ -64,21 +61,12 @@ def compare(headroom: Path, llm_analysis_python: Path, rounds: int) -> bool:
         f"{busy / wall:.1f} of {cores} cores busy": busy / wall >= LEAST_USE_OF_CORES * cores,
         "the same bytes in every round": len(pages) == 1,
     }
-    for text, is_met in targets.items():
-        print(f"{'met' if is_met else 'MISSED':8}{text}")
-    return all(targets.values())
+    return print_targets(targets)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--headroom", type=Path, default=BIN / "headroom")
-    parser.add_argument("--llm-analysis-python", type=Path, default=cache_folder() / "venv-llm-analysis/bin/python")
-    arguments = parser.parse_args()
-    if arguments.rounds < 2:
-        parser.error("--rounds: at least 2, to compare their bytes")
-    if not arguments.llm_analysis_python.exists():
-        parser.error(f"{arguments.llm_analysis_python} is missing; fit_speed.py --help says how to install it")
+    # It takes two rounds to compare their bytes.
+    arguments = parse_arguments(__doc__, default_rounds=3, least_rounds=2)
     raise SystemExit(0 if compare(arguments.headroom, arguments.llm_analysis_python, arguments.rounds) else 1)
 
 
