@@ -24,7 +24,8 @@ if(NOT EXISTS "${root}/lib/libtorch_cuda.so")
 endif()
 
 # A wheel keeps CUDA in the nvidia packages beside it, and conda under targets/. The zip needs an installed toolkit.
-file(GLOB cuda_roots "${root}/../nvidia/*" "${root}/targets/*")
+# HEADROOM_CUDA_HEADERS may name a folder with more of those packages.
+file(GLOB cuda_roots "${root}/../nvidia/*" "${root}/targets/*" "${HEADROOM_CUDA_HEADERS}/nvidia/*")
 list(APPEND cuda_roots "${root}")
 if(NOT EXISTS "${root}/../nvidia")
   list(APPEND cuda_roots "$ENV{CUDA_HOME}" /usr/local/cuda /usr)
@@ -33,7 +34,7 @@ set(cuda_includes "")
 foreach(header cuda_runtime_api.h crt/host_defines.h nv/target nccl.h cublas_v2.h cusparse.h cusolverDn.h)
   find_path(folder "${header}" PATHS ${cuda_roots} PATH_SUFFIXES include NO_DEFAULT_PATH NO_CACHE)
   if(NOT folder)
-    message(FATAL_ERROR "This LibTorch has CUDA, but its header ${header} is missing; see docs/building.md")
+    message(FATAL_ERROR "This LibTorch has CUDA, but its header ${header} is missing; see docs/installing.md")
   endif()
   list(APPEND cuda_includes "${folder}")
   unset(folder)

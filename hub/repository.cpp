@@ -25,8 +25,20 @@ bool is_plain_name(std::string_view name) {
   return !name.empty() && name.front() != '.' && std::ranges::all_of(name, is_plain);
 }
 
+bool is_switched_on(const char* variable) {
+  return is_among(lowercase(environment_variable(variable).value_or("-")), "1 true yes on");
+}
+
+// huggingface_hub still reads the older names, and expands a tilde itself.
+std::optional<std::string> setting_in(const char* variable, const char* older_variable = nullptr) {
+  std::optional<std::string> value = environment_variable(variable);
+  if (!value && older_variable != nullptr) value = environment_variable(older_variable);
+  if (value && value->starts_with("~/")) value->replace(0, 1, environment_variable("HOME").value_or("."));
+  return value;
+}
+
 fs::path hub_home() {
-  if (const auto home = environment_variable("HF_HOME")) return *home;
+  if (const auto home = setting_in("HF_HOME")) return *home;
   const fs::path user_cache = fs::path(environment_variable("HOME").value_or(".")) / ".cache";
   return fs::path(environment_variable("XDG_CACHE_HOME").value_or(user_cache)) / "huggingface";
 }
@@ -37,8 +49,9 @@ std::string read_line_if_present(const fs::path& file) {
 }
 
 std::string find_token() {
-  if (const auto token = environment_variable("HF_TOKEN")) return std::string(trim(*token));
-  return read_line_if_present(environment_variable("HF_TOKEN_PATH").value_or(hub_home() / "token"));
+  if (is_switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return "";
+  if (const auto token = setting_in("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")) return std::string(trim(*token));
+  return read_line_if_present(setting_in("HF_TOKEN_PATH").value_or(hub_home() / "token"));
 }
 
 // A large file is a redirect to other storage, and its own headers start with x-linked.
@@ -93,8 +106,7 @@ bool is_hub_id(std::string_view name) {
 }
 
 bool hub_is_offline() {
-  const std::string value = lowercase(environment_variable("HF_HUB_OFFLINE").value_or(""));
-  return value == "1" || value == "true" || value == "yes" || value == "on";
+  return is_switched_on(environment_variable("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE");
 }
 
 HubRepository::HubRepository(std::string id, bool newest)
@@ -102,7 +114,7 @@ HubRepository::HubRepository(std::string id, bool newest)
       endpoint_(environment_variable("HF_ENDPOINT").value_or("https://huggingface.co")),
       token_(find_token()) {
   while (endpoint_.ends_with('/')) endpoint_.pop_back();
-  folder_ = fs::absolute(environment_variable("HF_HUB_CACHE").value_or(hub_home() / "hub")) /
+  folder_ = fs::absolute(setting_in("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE").value_or(hub_home() / "hub")) /
             ("models--" + std::string(id_).replace(id_.find('/'), 1, "--"));
   if (!newest || hub_is_offline()) commit_ = read_line_if_present(folder_ / "refs" / "main");
   if (!is_plain_name(commit_)) commit_.clear();
@@ -130,8 +142,9 @@ std::optional<fs::path> HubRepository::fetch_if_present(const std::string& file)
 
   const HttpResponse response = with_retries([&] { return ask_about(file); });
   const std::string commit = commit_.empty() ? response.header("x-repo-commit") : commit_;
-  // Once the repository is known to exist, a 404 can only be about the file.
-  if (response.status == 404 && is_plain_name(commit)) {
+  // A 404 may also mean that access was lost, which must not be cached. Mirrors send no code.
+  const std::string error_code = response.header("x-error-code");
+  if (response.status == 404 && is_plain_name(commit) && (error_code.empty() || error_code == "EntryNotFound")) {
     write_cache_file(folder_ / ".no_exist" / commit / file, "");
     return std::nullopt;
   }
@@ -163,9 +176,12 @@ HttpResponse HubRepository::ask_about(const std::string& file) const {
   const std::string host = endpoint_.substr(0, endpoint_.find('/', endpoint_.find("://") + 3));
   HttpResponse response = http_head(url_of(file), token_);
   // A redirect within the Hub, as for a renamed repository, is followed; one to other storage already has the answer.
-  for (int hop = 0; hop < kMostRedirects && response.status / 100 == 3 && response.header("location").starts_with('/');
+  for (int hop = 0; hop < kMostRedirects && response.status / 100 == 3 && response.header("x-linked-etag").empty();
        ++hop) {
-    response = http_head(host + response.header("location"), token_);
+    std::string target = response.header("location");
+    if (target.starts_with('/') && !target.starts_with("//")) target.insert(0, host);
+    if (!target.starts_with(host + "/")) break;
+    response = http_head(target, token_);
   }
   return response;
 }

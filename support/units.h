@@ -1,6 +1,9 @@
 #pragma once
 
+#include <charconv>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,6 +15,17 @@ inline constexpr int64_t kGiB = 1024 * kMiB;
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(value, multiple) * multiple; }
+
+constexpr double real(int64_t count) { return static_cast<double>(count); }
+
+// Empty unless all of the text is one decimal number within those bounds.
+template <typename Number>
+std::optional<Number> parse_number(std::string_view text, Number least, Number most) {
+  Number value{};
+  const char* const end = std::to_address(text.end());
+  const auto [rest, error] = std::from_chars(std::to_address(text.begin()), end, value);
+  return error == std::errc() && rest == end && value >= least && value <= most ? std::optional(value) : std::nullopt;
+}
 
 // Reads "64MiB", "256 GB" or "1.5gib". A unit is required: a bare "80" is more likely gigabytes than bytes.
 int64_t parse_bytes(std::string_view text, std::string_view origin);

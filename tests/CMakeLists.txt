@@ -17,6 +17,12 @@ if(HEADROOM_SANITIZERS)
   target_link_options(headroom-fuzz PRIVATE -fsanitize=fuzzer)
 endif()
 
+# Built here too, to be linted. The tests build it against an installed copy.
+if(TARGET headroom_library)
+  add_executable(fewest-gpus ../examples/library/fewest_gpus.cpp)
+  target_link_libraries(fewest-gpus PRIVATE headroom_library)
+endif()
+
 add_library(fake_cuda_driver MODULE helpers/fake_cuda_driver.cpp)
 set_target_properties(fake_cuda_driver PROPERTIES
   PREFIX "" OUTPUT_NAME libcuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/fake_driver")

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <nlohmann/json.hpp>
 
 #include "models/families/block_builder.h"
@@ -36,18 +37,23 @@ int64_t read_window_tokens(const JsonFields& config) {
   return config.integer_or("sliding_window", config.is_null("sliding_window") ? 0 : 4096, 1, kMostPositions);
 }
 
-std::vector<int64_t> read_qwen_windows(const JsonFields& config) {
-  if (!config.flag_or("use_sliding_window", false)) return {};
-  const auto layers = static_cast<size_t>(read_layer_count(config));
-  const auto first_windowed = static_cast<size_t>(config.integer_or("max_window_layers", 28, 0, kMostLayers));
+// By layer. `is_windowed` decides, unless the config lists the layers' types.
+std::vector<int64_t> read_layer_windows(const JsonFields& config, const std::function<bool(int64_t)>& is_windowed) {
+  const int64_t layers = read_layer_count(config);
   const auto types = config.has("layer_types") ? config.texts("layer_types") : std::vector<std::string>();
-  if (!types.empty() && types.size() != layers) config.reject("layer_types", "must have one entry for each layer");
-  std::vector<int64_t> windows(layers, 0);
-  for (size_t layer = 0; layer < layers; ++layer) {
-    const bool is_windowed = types.empty() ? layer >= first_windowed : types[layer] == "sliding_attention";
-    if (is_windowed) windows[layer] = read_window_tokens(config);
+  if (!types.empty() && std::ssize(types) != layers) config.reject("layer_types", "must have one entry for each layer");
+  std::vector<int64_t> windows;
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    const bool has_window = types.empty() ? is_windowed(layer) : types[windows.size()] == "sliding_attention";
+    windows.push_back(has_window ? read_window_tokens(config) : 0);
   }
   return windows;
+}
+
+std::vector<int64_t> read_qwen_windows(const JsonFields& config) {
+  if (!config.flag_or("use_sliding_window", false)) return {};
+  const int64_t first_windowed = config.integer_or("max_window_layers", 28, 0, kMostLayers);
+  return read_layer_windows(config, [first_windowed](int64_t layer) { return layer >= first_windowed; });
 }
 
 AttentionShape read_attention_shape(const JsonFields& config, const Variant& variant, int64_t hidden) {
@@ -72,20 +78,6 @@ std::optional<int64_t> read_padding_id(const JsonFields& config, int64_t vocabul
   if (!config.has("pad_token_id")) return std::nullopt;
   // The first LLaMA conversions have -1, which PyTorch counts from the end.
   return (config.integer("pad_token_id", -vocabulary, vocabulary - 1) + vocabulary) % vocabulary;
-}
-
-// Every `period`th layer sees all tokens, unless the config lists the layers' types.
-std::vector<int64_t> read_gemma_windows(const JsonFields& config, int64_t period) {
-  const auto layers = static_cast<size_t>(read_layer_count(config));
-  const auto types = config.has("layer_types") ? config.texts("layer_types") : std::vector<std::string>();
-  if (!types.empty() && types.size() != layers) config.reject("layer_types", "must have one entry for each layer");
-  std::vector<int64_t> windows(layers, 0);
-  for (size_t layer = 0; layer < layers; ++layer) {
-    const bool is_windowed =
-        types.empty() ? (layer + 1) % static_cast<size_t>(period) != 0 : types[layer] == "sliding_attention";
-    if (is_windowed) windows[layer] = read_window_tokens(config);
-  }
-  return windows;
 }
 
 // In these families a window that is left out is off.
@@ -205,6 +197,7 @@ void describe(const JsonFields& config, const Variant& variant, Model& model) {
       .loss("lm_head", kBlockInput, config.flag_or("tie_word_embeddings", variant.is_gemma), variant.logit_softcap);
 }
 
+// The last layer of each period sees all tokens.
 Variant gemma_variant(const JsonFields& config, int64_t window_period) {
   const bool bias = config.flag_or("attention_bias", false);
   return {.qkv_bias = bias,
@@ -214,7 +207,8 @@ Variant gemma_variant(const JsonFields& config, int64_t window_period) {
           .default_head_width = 256,
           .default_kv_heads = 4,
           .default_max_positions = 8192,
-          .window_tokens = read_gemma_windows(config, window_period)};
+          .window_tokens =
+              read_layer_windows(config, [window_period](int64_t layer) { return (layer + 1) % window_period != 0; })};
 }
 
 }  // namespace

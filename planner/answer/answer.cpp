@@ -9,9 +9,9 @@
 #include "planner/answer/findings.h"
 #include "planner/answer/ways_out.h"
 #include "planner/hf/hf_stack.h"
-#include "planner/hf/rules.h"
-#include "planner/megatron/rules.h"
+#include "planner/job/model_parallelism.h"
 #include "planner/search/search.h"
+#include "planner/stacks/stacks.h"
 
 namespace headroom {
 namespace {
@@ -36,11 +36,10 @@ Answer explain(const Job& job, const Choices& choices, const Strategy& strategy)
   }
   if (strategy.tuning != Tuning::full && choices.lora.targets.empty())
     answer.assumptions.push_back(fmt::format("--lora-targets {}, as peft has it", strategy.lora.targets));
-  if (is_native) return answer;
-  const std::vector<std::string> settings = strategy.stack == Stack::megatron
-                                                ? megatron::assumed_settings(job, strategy)
-                                                : hf::assumed_settings(job, strategy);
-  if (!settings.empty()) answer.assumptions.push_back("--set " + join(settings, " --set "));
+  const auto assumed_settings = rules_of(strategy.stack).assumed_settings;
+  if (assumed_settings == nullptr) return answer;
+  if (const std::vector<std::string> settings = assumed_settings(job, strategy); !settings.empty())
+    answer.assumptions.push_back("--set " + join(settings, " --set "));
   return answer;
 }
 
@@ -81,8 +80,9 @@ Answer answer_largest(const Job& job, const Choices& choices, Dimension dimensio
       return question;
     }
     question.second.micro_batch = value;
-    question.second.grad_accum = choices.grad_accum.value_or(1);
-    question.first.workload.global_batch = value * choices.grad_accum.value_or(1) * data_ranks(job, given.degrees);
+    question.second.grad_accum = choices.grad_accum.value_or(given.degrees.pipeline);
+    question.first.workload.global_batch =
+        value * choices.grad_accum.value_or(given.degrees.pipeline) * data_ranks(job, given.degrees);
     return question;
   };
   const int64_t least = is_batch ? 1 : 2;
@@ -105,6 +105,12 @@ Answer answer_plan(const Job& job, const Choices& choices) {
   Answer answer =
       explain(job, choices, ranking.fastest ? ranking.fastest->strategy : find_leanest(job, choices).strategy);
   answer.was_searched = ranking.had_choice;
+  if (job.cluster.gpus > 1 && !(choices.tensor_ranks && choices.pipeline_stages) && fixes_degrees(choices) &&
+      choices.stack != Stack::hf && choices.stack != Stack::torch) {
+    answer.assumptions.push_back(
+        fmt::format("--tp {} --pp {}; they are searched where the sharding and the micro-batch are too",
+                    choices.degrees().tensor, choices.degrees().pipeline));
+  }
   const auto as_change = [&](const Prediction& rival) {
     Change change{changed_flags(answer.prediction.strategy, rival.strategy, *job.model), rival};
     for (const Setting setting : answer.prediction.strategy.settings.given()) {

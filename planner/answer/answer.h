@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "planner/job/choices.h"
-#include "planner/job/validity.h"
+#include "planner/job/finding.h"
 #include "planner/search/prediction.h"
 
 namespace headroom {

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "planner/search/search.h"
+#include "planner/stacks/stacks.h"
 #include "support/units.h"
 
 namespace headroom {
@@ -85,19 +86,19 @@ std::vector<std::string> flags_of(const Strategy& strategy, const Model& model) 
 }
 
 std::string changed_flags(const Strategy& from, const Strategy& to, const Model& model,
-                          std::vector<std::string> changed) {
+                          std::vector<std::string> changed, bool is_for_a_search) {
   const std::vector<std::string> before = flags_of(from, model);
   const bool changes_batch = from.micro_batch != to.micro_batch || from.grad_accum != to.grad_accum;
   // Other stacks' default precision follows the sharding.
-  const bool restates_precision = to.stack != Stack::native && is_zero(from.sharding) != is_zero(to.sharding);
+  const bool restates_precision =
+      (to.stack == Stack::hf || to.stack == Stack::torch) && is_zero(from.sharding) != is_zero(to.sharding);
   // A number of layers fixes all of the offload, which a search would otherwise fill in.
   const auto is_offload = [](const std::string& flag) { return contains(flag, "offload"); };
   const std::vector<std::string> after = flags_of(to, model);
   const bool restates_offload =
       to.stack == Stack::native && offloaded_layers(model, from) != offloaded_layers(model, to);
-  // Degrees that are left out beside a sharding or a micro-batch are 1, so a search's are always said.
   const std::vector<std::string> degrees = degree_flags(to, model);
-  if (from.degrees.ranks() > 1 || to.degrees.ranks() > 1)
+  if (degree_flags(from, model) != degrees || (is_for_a_search && to.degrees.ranks() > 1))
     changed.insert(changed.end(), degrees.begin(),
                    degrees.end() - (from.degrees.pipeline > 1 || to.degrees.pipeline > 1 ? 0 : 1));
   for (const std::string& flag : after) {
@@ -113,7 +114,7 @@ std::string changed_flags(const Strategy& from, const Strategy& to, const Model&
   for (size_t index = 0; index < new_settings.size(); ++index) {
     const auto [setting, value, usual] = new_settings[index];
     const auto [same_setting, old_value, old_usual] = old_settings[index];
-    const bool is_needed = value > 0 || (setting == Setting::shard_group && to.sharding > Sharding::ddp);
+    const bool is_needed = value > 0 || setting == Setting::shard_group;
     if (value == usual && old_value != old_usual && is_needed)
       changed.push_back("--set " + format_setting(setting, value));
   }
@@ -122,11 +123,11 @@ std::string changed_flags(const Strategy& from, const Strategy& to, const Model&
 
 std::vector<Change> single_changes(const Job& job, const Prediction& current) {
   // Less than this is not worth a line, unless it is enough.
-  constexpr double kLeastGain = 0.02;
+  constexpr double kLeastRoomGained = 0.02;
   std::vector<Change> changes;
   for (const Strategy& strategy : neighbours(job, current.strategy)) {
     const Prediction prediction = predict(job, strategy);
-    if (prediction.can_run() || fullness(job, prediction) < (1 - kLeastGain) * fullness(job, current)) {
+    if (prediction.can_run() || fullness(job, prediction) < (1 - kLeastRoomGained) * fullness(job, current)) {
       changes.push_back({changed_flags(current.strategy, strategy, *job.model), prediction});
     }
   }

@@ -15,7 +15,8 @@ std::vector<Change> single_changes(const Job& job, const Prediction& current);
 std::vector<std::string> flags_of(const Strategy& strategy, const Model& model);
 
 // The flags in which `to` differs from `from`, after any that change the job itself.
+// A search takes degrees of 1 beside these flags, so `is_for_a_search` says them even where they stay.
 std::string changed_flags(const Strategy& from, const Strategy& to, const Model& model,
-                          std::vector<std::string> changed = {});
+                          std::vector<std::string> changed = {}, bool is_for_a_search = false);
 
 }  // namespace headroom

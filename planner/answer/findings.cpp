@@ -4,20 +4,21 @@
 
 #include "planner/hf/behaviour.h"
 #include "planner/hf/rules.h"
+#include "planner/stacks/stacks.h"
 #include "support/units.h"
 
 namespace headroom {
 namespace {
 
 // A cause is named when it holds at least one part in this many of the peak.
-constexpr int64_t kNotableShare = 10;
+constexpr int64_t kNotableOneIn = 10;
 
 void add_gpu_causes(const Job& job, const Prediction& prediction, std::vector<Finding>& findings) {
   const Strategy& strategy = prediction.strategy;
   const BytesByKind& bytes = prediction.gpu.by_kind;
   const int64_t gpus = data_ranks(job, strategy.degrees);
   const auto add = [&](const char* code, int64_t held_bytes, const std::string& message, std::string fix) {
-    if (held_bytes * kNotableShare < prediction.gpu.peak_allocated_bytes) return;
+    if (held_bytes * kNotableOneIn < prediction.gpu.peak_allocated_bytes) return;
     findings.push_back({code, Severity::warning, fmt::format("{}: {}.", message, format_bytes(held_bytes)),
                         std::move(fix), held_bytes});
   };
@@ -125,6 +126,16 @@ std::vector<Finding> diagnose(const Job& job, const Prediction& prediction, cons
          fmt::format("A global batch of {} leaves {} of the {} devices with no sample.", workload.global_batch,
                      (ranks - workload.global_batch) * degrees.ranks(), job.cluster.gpus),
          fmt::format("--global-batch {}", ranks)});
+  }
+  if (prediction.strategy.grad_accum < degrees.pipeline) {
+    findings.push_back(
+        {"short-pipeline", Severity::warning,
+         fmt::format("With {} an update, the {} stages never all work at once. More would take more memory.",
+                     prediction.strategy.grad_accum == 1
+                         ? "one micro-batch"
+                         : fmt::format("{} micro-batches", prediction.strategy.grad_accum),
+                     degrees.pipeline),
+         "a larger --global-batch, or a smaller --micro-batch or --pp"});
   }
   if (degrees.tensor > 1 && job.cluster.nodes > 1 && job.cluster.gpus_per_node() % degrees.tensor != 0) {
     findings.push_back(

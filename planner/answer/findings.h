@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "planner/job/validity.h"
+#include "planner/job/finding.h"
 #include "planner/search/prediction.h"
 
 namespace headroom {

@@ -1,6 +1,7 @@
 #include "planner/answer/remedies.h"
+#include "planner/job/finding.h"
 #include "planner/job/model_parallelism.h"
-#include "planner/job/validity.h"
+#include "planner/stacks/stacks.h"
 
 namespace headroom {
 namespace {

@@ -7,6 +7,7 @@
 #include "planner/hf/behaviour.h"
 #include "planner/hf/optimizers.h"
 #include "planner/hf/rules.h"
+#include "planner/stacks/stacks.h"
 
 namespace headroom {
 namespace {

@@ -203,7 +203,7 @@ std::string rivals_section(const Answer& answer) {
             format_bytes(is_host_short ? rival->prediction.host.peak_bytes : rival->prediction.gpu.peak_used_bytes()),
             is_host_short ? "the host" : std::string("each ") + device_word(answer.job.cluster), rival->flags));
   } else {
-    text += "  No other is faster, even with more memory.\n";
+    text += "  None of the others tried is faster, even with more memory.\n";
   }
   if (!answer.roomier.empty()) text += "\nNext best, with more to spare\n";
   for (const Change& rival : answer.roomier) {
@@ -295,8 +295,12 @@ std::string format_comparison(const Answer& first, const Answer& second, const s
                        b.gpu.peak_used_bytes());
   text += "\n" +
           side_by_side("Host", rows_of(a.host.by_kind), rows_of(b.host.by_kind), a.host.peak_bytes, b.host.peak_bytes);
-  text += fmt::format("\n{:<17}{:>13}{:>13}\n\nA is\n{}", "An update takes", format_duration(a.step_seconds),
-                      format_duration(b.step_seconds), setup_section(first));
+  text += fmt::format("\n{:<17}{:>13}{:>13}\n", "An update takes", format_duration(a.step_seconds),
+                      format_duration(b.step_seconds));
+  if (first.job.workload.global_batch != second.job.workload.global_batch)
+    text += fmt::format("{:<17}{:>13}{:>13}\n", "  of samples", first.job.workload.global_batch,
+                        second.job.workload.global_batch);
+  text += "\nA is\n" + setup_section(first);
   text += wrapped("\nB is A with ", flags);
   for (const auto& [letter, answer] : {std::pair("A", &first), std::pair("B", &second)}) {
     if (!answer->findings.empty()) text += fmt::format("\nIn {}\n", letter);

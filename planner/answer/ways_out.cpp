@@ -51,7 +51,9 @@ class WaysOut {
  private:
   bool offer(const Job& job, const Choices& choices, std::vector<std::string> flags) {
     const std::optional<Prediction> fastest = find_fastest(job, choices);
-    if (fastest) changes_.push_back({changed_flags(now_, fastest->strategy, *job.model, std::move(flags)), *fastest});
+    if (fastest)
+      changes_.push_back(
+          {changed_flags(now_, fastest->strategy, *job.model, std::move(flags), /*is_for_a_search=*/true), *fastest});
     return fastest.has_value();
   }
 

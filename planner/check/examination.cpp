@@ -9,6 +9,7 @@
 #include "planner/check/named_model.h"
 #include "planner/hf/behaviour.h"
 #include "planner/setup/readers/readers.h"
+#include "planner/stacks/stacks.h"
 #include "support/errors.h"
 #include "support/units.h"
 

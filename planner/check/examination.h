@@ -2,7 +2,7 @@
 #pragma once
 
 #include "planner/check/floor.h"
-#include "planner/cli/question.h"
+#include "planner/question/question.h"
 #include "planner/setup/reading.h"
 
 namespace headroom {

@@ -1,30 +1,20 @@
 // `calibrate` has the runtime time this machine, and writes the profile that fits those times.
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <nlohmann/json.hpp>
 
 #include "hw_profiles/this_machine.h"
 #include "planner/answer/answer_json.h"
 #include "planner/calibration/fit.h"
-#include "planner/cli/cluster_flags.h"
 #include "planner/cli/commands.h"
 #include "planner/launch/ranks.h"
+#include "planner/question/cluster_flags.h"
+#include "planner/report/output_file.h"
 #include "support/errors.h"
 #include "support/units.h"
 
 namespace headroom {
 namespace {
-
-// Before the measuring, so that it is not lost.
-void check_can_write(const fs::path& file) {
-  std::error_code ignored;
-  const fs::path folder = file.has_parent_path() ? file.parent_path() : ".";
-  if (file.empty() || fs::is_directory(file, ignored))
-    throw InputError(fmt::format("--out: '{}' must name a file, as in profile.json", file.string()));
-  if (!fs::is_directory(folder, ignored) || access(folder.c_str(), W_OK) != 0)
-    throw InputError(fmt::format("--out: {} is not a folder that can be written to", folder.string()));
-}
 
 Timings measure(const Cluster& cluster, const CalibrationRequest& request) {
   const fs::path runtime = find_runtime();
@@ -67,7 +57,9 @@ std::string format_rates(const FittedProfile& fitted, bool is_cpu) {
 }  // namespace
 
 int run_calibrate(const Flags& flags) {
-  check_can_write(flags.out_file);
+  // Before the measuring, so that it is not lost.
+  if (flags.out_file.empty()) throw InputError("--out: must name a file, as in profile.json");
+  report::check_can_write(flags.out_file, "--out");
   if (flags.hardware.device && parse_name<DeviceKind>(*flags.hardware.device, "--device") == DeviceKind::dry)
     throw InputError("--device: the dry device computes nothing to time; use cuda or cpu");
   std::vector<std::string> assumptions;

@@ -8,6 +8,7 @@
 #include "planner/check/repair.h"
 #include "planner/check/report.h"
 #include "planner/cli/commands.h"
+#include "planner/cli/printing.h"
 #include "planner/report/job/job_files.h"
 #include "support/errors.h"
 #include "support/units.h"

@@ -3,8 +3,9 @@
 #include <cstdio>
 #include <exception>
 
-#include "planner/cli/training_flags.h"
+#include "planner/cli/printing.h"
 #include "planner/launch/ranks.h"
+#include "planner/question/training_flags.h"
 #include "planner/report/job/job_files.h"
 #include "planner/setup/carry_over.h"
 #include "support/errors.h"
@@ -74,6 +75,12 @@ int run(const Flags& flags, const Words& words, Team* joined) {
       return run_download(flags);
     case Command::models:
       return list_models(flags);
+    case Command::build_runtime:
+      return run_build_runtime();
+    case Command::completion:
+      return run_completion(flags);
+    case Command::version:
+      return print_version();
     case Command::gpus:
       break;
   }

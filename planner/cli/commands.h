@@ -1,8 +1,8 @@
 // Each command returns its exit status, or throws InputError or RunError.
 #pragma once
 
-#include "planner/cli/flags.h"
 #include "planner/launch/team.h"
+#include "planner/question/flags.h"
 
 namespace headroom {
 
@@ -20,5 +20,8 @@ int run_export(const Flags& flags);
 int run_download(const Flags& flags);
 int list_models(const Flags& flags);
 int list_gpus(const Flags& flags);
+int run_build_runtime();
+int print_version();
+int run_completion(const Flags& flags);
 
 }  // namespace headroom

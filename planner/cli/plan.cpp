@@ -3,8 +3,9 @@
 #include <cmath>
 
 #include "planner/cli/commands.h"
-#include "planner/cli/training_flags.h"
+#include "planner/cli/printing.h"
 #include "planner/launch/slurm_script.h"
+#include "planner/question/training_flags.h"
 #include "planner/report/job/job_files.h"
 #include "planner/setup/writers/emit.h"
 #include "support/errors.h"

@@ -1,7 +1,7 @@
 #include "planner/eager/fused_attention.h"
 
 #include "planner/eager/ops.h"
-#include "planner/simulator/step_time.h"
+#include "planner/rules/effort.h"
 #include "support/units.h"
 
 namespace headroom::eager {

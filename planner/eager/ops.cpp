@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "planner/simulator/step_time.h"
+#include "planner/rules/effort.h"
+#include "support/units.h"
 
 namespace headroom::eager {
 namespace {
@@ -18,8 +19,6 @@ Tensor view_of(Tensor x, int64_t elements) {
 
 void pass_through(Backward& pass) { std::fill_n(pass.results.begin(), pass.node.inputs.size(), pass.grad()); }
 void make_all(Backward& pass) { pass.make_all(); }
-
-double real(int64_t count) { return static_cast<double>(count); }
 
 Tensor combined(const Tensor& left, const Tensor& right) {
   return left.engine->computed_from(left.bytes() + right.bytes(), std::max(left.elements, right.elements),

@@ -121,8 +121,8 @@ eager::AttentionCall Behaviour::attention_call(const Operator& op, int64_t sampl
   const bool is_windowed = shape.window_tokens > 0 && tokens >= shape.window_tokens;
   const bool is_flash = strategy_.attention == Attention::flash;
   const bool has_mask = !is_flash && (is_on(Setting::padded) || is_windowed);
-  // Llama's flash path never repeated keys. torchtune and torchtitan repeat them for SDPA.
-  const bool flash_groups = has(Trait::flash_takes_grouped_keys) || dialect.family == "llama";
+  // torchtune and torchtitan repeat them for SDPA.
+  const bool flash_groups = has(Trait::flash_takes_grouped_keys) || dialect.flash_always_groups_keys;
   const bool sdpa_groups = is_hf && has(Trait::sdpa_takes_grouped_keys) && !has_mask && shape.head_width <= 256;
   const bool is_grouped = is_flash ? flash_groups : strategy_.attention == Attention::sdpa && sdpa_groups;
   return {.samples = samples,

@@ -38,6 +38,12 @@ void check_targets(const Job& job, const Strategy& strategy, const std::string& 
 
 }  // namespace
 
+std::optional<Lack> first_lack(const Job& /*job*/, const Choices& choices) {
+  const Sharding sharding = choices.sharding.value_or(Sharding::none);
+  if (choices.stack == Stack::torch && is_zero(sharding)) return Lack{"--sharding", name_of(sharding)};
+  return std::nullopt;
+}
+
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   strategy.precision = choices.precision.value_or(default_precision(job, strategy));
   strategy.attention =
@@ -99,7 +105,7 @@ void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding
   if (strategy.offload.optimizer && behaviour.is_hf && sharding <= Sharding::ddp)
     add("unsupported-offload", "Trainer offloads the optimizer only through ZeRO or FSDP.", "--sharding zero2");
   const bool has_own_gradients =
-      sharding == Sharding::none && data_parallel_replicas(job, strategy) == 1 && !behaviour.uses_deepspeed;
+      sharding == Sharding::none && nn_data_parallel_gpus(job, strategy) == 1 && !behaviour.uses_deepspeed;
   if (updates_in_hooks(strategy.optimizer) && !has_own_gradients && sharding != Sharding::zero3) {
     add("unsupported-optimizer",
         fmt::format(

@@ -1,12 +1,14 @@
-// What the hf and torch stacks take when nothing is said, and what they cannot run.
+// What the hf and torch stacks take when nothing is said, and what they cannot run. Other stacks borrow peft's
+// targets and flash-attn's limits.
 #pragma once
 
 #include "planner/job/choices.h"
-#include "planner/job/validity.h"
+#include "planner/job/finding.h"
 
 namespace headroom::hf {
 
 // Fills in precision, attention, loss and LoRA's targets. Throws InputError for a target that the model lacks.
+std::optional<Lack> first_lack(const Job& job, const Choices& choices);
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
 
 // Those given, or else peft's for the family. Throws likewise.

@@ -77,6 +77,9 @@ struct Dialect {
   bool has_gemma_norm = false;
   bool has_scripted_gelu = false;
   bool concatenates_after_rope = false;
+  bool flash_always_groups_keys = false;
+  bool has_conv1d = false;           // in place of its layers' Linear
+  bool has_mixtral_experts = false;  // named w1 to w3, with the router's shares left in fp32
 };
 
 // Llama's, for a family that has none of its own.

@@ -10,7 +10,8 @@ namespace {
 
 // An expert's gate, up and down matrices, before they were fused.
 std::array<std::string_view, 3> expert_modules(const Model& model) {
-  return model.family == "mixtral" ? spellings("w1", "w3", "w2") : spellings("gate_proj", "up_proj", "down_proj");
+  return dialect_of(model.family).has_mixtral_experts ? spellings("w1", "w3", "w2")
+                                                      : spellings("gate_proj", "up_proj", "down_proj");
 }
 
 }  // namespace

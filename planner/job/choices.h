@@ -34,6 +34,12 @@ struct Choices {
   Degrees degrees() const { return {tensor_ranks.value_or(1), pipeline_stages.value_or(1)}; }
 };
 
+// A choice that a stack does not have.
+struct Lack {
+  const char* flag;
+  std::string value;
+};
+
 // Stanford Alpaca's. It does not follow the hardware, so neither does the result of training.
 inline constexpr int64_t kDefaultGlobalBatch = 128;
 
@@ -52,7 +58,6 @@ int64_t implied_global_batch(const Choices& choices, int64_t gpus, int64_t sampl
 // The most samples that any rank gets in one update. They need not divide evenly.
 int64_t samples_per_rank(const Job& job, const Degrees& degrees);
 
-Strategy with_defaults(const Job& job, const Choices& choices);
 // Choices that leave nothing open.
 Choices choices_of(const Strategy& strategy);
 Choices with_degrees(Choices choices, const Degrees& degrees);

@@ -54,7 +54,7 @@ Strategy with_offloaded_layers(const Model& model, Strategy strategy, const Offl
   return strategy;
 }
 
-int64_t data_parallel_replicas(const Job& job, const Strategy& strategy) {
+int64_t nn_data_parallel_gpus(const Job& job, const Strategy& strategy) {
   const bool is_wrapped =
       strategy.stack == Stack::hf && strategy.sharding == Sharding::none && strategy.tuning != Tuning::qlora;
   return is_wrapped ? job.cluster.gpus_per_node() : 1;

@@ -168,7 +168,7 @@ int64_t shard_group(const Job& job, const Strategy& strategy);
 OffloadedLayers offloaded_layers(const Model& model, const Strategy& strategy);
 Strategy with_offloaded_layers(const Model& model, Strategy strategy, const OffloadedLayers& layers);
 // Without a launcher, Trainer wraps the model in DataParallel, unless it is quantised. 1 in every other case.
-int64_t data_parallel_replicas(const Job& job, const Strategy& strategy);
+int64_t nn_data_parallel_gpus(const Job& job, const Strategy& strategy);
 std::string checkpointing_name(const Strategy& strategy, const Model& model);
 
 }  // namespace headroom

@@ -43,8 +43,9 @@ std::string why_not_parallel(const Job& job, const Choices& choices) {
   if (degrees.ranks() == 1) return "";
   const char* const flag = degrees.tensor > 1 ? "--tp" : "--pp";
   if (choices.stack != Stack::native && choices.stack != Stack::megatron) {
-    return fmt::format("{}: the {} stack has only data parallelism; --stack native and --stack megatron have this too",
-                       flag, name_of(choices.stack));
+    return fmt::format(
+        "{}: the {} stack has only data parallelism; `fit` and `plan` have this with --stack native or megatron", flag,
+        name_of(choices.stack));
   }
   if (job.cluster.gpus % degrees.ranks() != 0) {
     return fmt::format(
@@ -58,23 +59,28 @@ std::string why_not_parallel(const Job& job, const Choices& choices) {
   return cause.empty() ? "" : "--pp: " + cause;
 }
 
+bool fixes_degrees(const Choices& choices) {
+  return choices.grad_accum || choices.shard_ranks ||
+         (choices.stack == Stack::native && (choices.sharding > Sharding::none || choices.micro_batch));
+}
+
 std::vector<Degrees> open_degrees(const Job& job, const Choices& choices) {
   const Degrees given = choices.degrees();
-  if (choices.sharding || choices.micro_batch || choices.grad_accum || choices.shard_ranks) return {given};
+  if (fixes_degrees(choices)) return {given};
   const Cluster& cluster = job.cluster;
   // Llama 3 405B was trained with 16. Our stack can shard instead of going deeper, and Megatron-LM cannot.
   const int64_t most_stages = choices.stack == Stack::native ? 16 : kMostStages;
   std::vector<Degrees> options;
   for (int64_t tensor = given.tensor; tensor <= choices.tensor_ranks.value_or(cluster.gpus_per_node()); ++tensor) {
     if (!choices.tensor_ranks && cluster.gpus_per_node() % tensor != 0) continue;
-    for (int64_t stages = given.pipeline;
-         stages <= choices.pipeline_stages.value_or(most_stages); ++stages) {
+    for (int64_t stages = given.pipeline; stages <= choices.pipeline_stages.value_or(most_stages); ++stages) {
       if (cluster.gpus % (tensor * stages) != 0) continue;
+      if (choices.sharding && (choices.sharding == Sharding::none) != (tensor * stages == cluster.gpus)) continue;
       if (why_not_parallel(job, with_degrees(choices, {tensor, stages})).empty()) options.push_back({tensor, stages});
     }
   }
   std::ranges::stable_sort(options, {}, &Degrees::ranks);
-  return options;
+  return options.empty() ? std::vector{given} : options;
 }
 
 Mesh mesh_of(const Job& job, const Strategy& strategy) {

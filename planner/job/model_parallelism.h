@@ -12,8 +12,10 @@ namespace headroom {
 // Empty where the choices' degrees can run; otherwise the flag at fault, and why.
 std::string why_not_parallel(const Job& job, const Choices& choices);
 
-// The degrees that a search may take, the simplest first. A sharding or a micro-batch describes data parallelism over
-// a known number of ranks, so choosing one fixes the degrees too.
+// Accumulation and shard groups count on a known number of data ranks. On our stack, so do a sharding and a
+// micro-batch.
+bool fixes_degrees(const Choices& choices);
+// The degrees that a search may take, the simplest first.
 std::vector<Degrees> open_degrees(const Job& job, const Choices& choices);
 
 Mesh mesh_of(const Job& job, const Strategy& strategy);

@@ -9,6 +9,7 @@
 #include "models/families/families.h"
 #include "planner/job/job.h"
 #include "support/errors.h"
+#include "support/units.h"
 
 namespace headroom {
 namespace {
@@ -118,15 +119,12 @@ int64_t read_version(std::string_view text, const std::string& place) {
 int64_t read_count(const SettingRule& rule, std::string_view text, const std::string& place) {
   const bool takes_auto = rule.type == Type::count_or_auto;
   if (takes_auto && lowercase(text) == "auto") return kAuto;
-  double value = 0;
-  const char* const end = std::to_address(text.end());
-  const auto [rest, error] = std::from_chars(std::to_address(text.begin()), end, value);
-  const bool is_in_range = value >= static_cast<double>(rule.least) && value <= static_cast<double>(rule.most);
-  if (error != std::errc() || rest != end || !is_in_range || value != std::floor(value)) {
+  const std::optional<double> value = parse_number(text, real(rule.least), real(rule.most));
+  if (!value || *value != std::floor(*value)) {
     throw InputError(fmt::format("{}: '{}' must be {}a whole number from {} to {}", place, text,
                                  takes_auto ? "auto or " : "", rule.least, rule.most));
   }
-  return static_cast<int64_t>(value);
+  return static_cast<int64_t>(*value);
 }
 
 }  // namespace

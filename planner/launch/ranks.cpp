@@ -23,7 +23,8 @@ void set_rank_environment(int64_t threads_per_rank, bool is_on_loopback) {
   setenv("MKL_NUM_THREADS", threads.c_str(), 1);
   // The planner models this allocator and cuBLAS's default workspace, so the user's own settings cannot stand.
   setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True", 1);
-  for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE"})
+  for (const char* name :
+       {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "CUBLAS_WORKSPACE_CONFIG", "CUBLASLT_WORKSPACE_SIZE"})
     unsetenv(name);
   if (is_on_loopback) setenv("NCCL_SOCKET_IFNAME", "lo", 0);
   setenv("NCCL_RUNTIME_CONNECT", "0", 0);  // take its buffers at the start, not at their first use
@@ -113,14 +114,6 @@ class RankProcesses {
 
 }  // namespace
 
-fs::path find_runtime() {
-  const fs::path beside = fs::read_symlink("/proc/self/exe").parent_path() / "headroom-runtime";
-  fs::path runtime = environment_variable("HEADROOM_RUNTIME").value_or(beside);
-  if (access(runtime.c_str(), X_OK) == 0) return runtime;
-  throw InputError(
-      fmt::format("training needs {}, which is built against LibTorch; scripts/build makes it", runtime.string()));
-}
-
 void become_rank(const Seat& seat, const std::vector<std::string>& words) {
   std::vector<std::string> arguments = {find_runtime(), kJoinOption};
   arguments.insert(arguments.end(), words.begin(), words.end());
@@ -156,11 +149,12 @@ std::vector<RankReport> LocalTeam::run(const fs::path& run_folder, const RunSpec
   const bool is_dry = cluster.device == DeviceKind::dry;
   const std::vector<int64_t> ranks = spaced_ranks(cluster, is_dry ? spec.strategy.degrees.pipeline : cluster.gpus);
   write_run_spec(run_folder, spec);
+  const fs::path runtime = find_runtime();
   // Dry ranks do not meet, and each loads LibTorch.
   constexpr size_t kDryRanksAtOnce = 4;
   for (std::span left(ranks); !left.empty();) {
     const std::span now = left.first(is_dry ? std::min(kDryRanksAtOnce, left.size()) : left.size());
-    run_processes(find_runtime(), run_folder, cluster, now, /*can_save=*/!spec.paths.checkpoints.empty());
+    run_processes(runtime, run_folder, cluster, now, /*can_save=*/!spec.paths.checkpoints.empty());
     left = left.subspan(now.size());
   }
 

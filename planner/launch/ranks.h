@@ -3,13 +3,11 @@
 #include <span>
 #include <vector>
 
+#include "planner/launch/runtime_program.h"
 #include "planner/launch/seat.h"
 #include "planner/launch/team.h"
 
 namespace headroom {
-
-// headroom-runtime beside this program, or HEADROOM_RUNTIME. Throws where there is none.
-fs::path find_runtime();
 
 // So many of the cluster's ranks, evenly spaced from 0.
 std::vector<int64_t> spaced_ranks(const Cluster& cluster, int64_t count);

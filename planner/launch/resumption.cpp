@@ -9,6 +9,7 @@
 #include "models/weights/checkpoint.h"
 #include "support/checksum.h"
 #include "support/errors.h"
+#include "support/units.h"
 
 namespace headroom {
 namespace {
@@ -18,12 +19,7 @@ constexpr const char* kData = "--data";
 constexpr const char* kStarted = "started";
 
 // Negative where it is not a number.
-double number_in(std::string_view text) {
-  double value = 0;
-  const char* const end = std::to_address(text.end());
-  const auto [rest, error] = std::from_chars(std::to_address(text.begin()), end, value);
-  return error == std::errc() && rest == end && value >= 0 && value < 1e9 ? value : -1e18;
-}
+double number_in(std::string_view text) { return parse_number(text, 0.0, 1e9).value_or(-1e18); }
 
 // sbatch's --time: minutes, minutes:seconds, hours:minutes:seconds, or days- and then hours first.
 double slurm_seconds(std::string_view text) {

@@ -7,6 +7,7 @@
 
 #include "models/source.h"
 #include "planner/job/plan_file.h"
+#include "planner/stacks/stacks.h"
 
 namespace headroom {
 

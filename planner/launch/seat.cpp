@@ -8,6 +8,7 @@
 #include "hw_profiles/this_machine.h"
 #include "planner/job/job.h"
 #include "support/errors.h"
+#include "support/units.h"
 
 namespace headroom {
 namespace {
@@ -17,10 +18,7 @@ std::optional<int64_t> number_in(std::initializer_list<const char*> names, int64
   for (const char* name : names) {
     const std::optional<std::string> text = environment_variable(name);
     if (!text) continue;
-    int64_t value = 0;
-    const char* const end = std::to_address(text->end());
-    const auto [rest, error] = std::from_chars(text->data(), end, value);
-    if (error == std::errc() && rest == end && value >= least && value <= most) return value;
+    if (const std::optional<int64_t> value = parse_number(*text, least, most)) return value;
     throw InputError(fmt::format("{} is '{}' in the environment, and must be a whole number from {} to {}", name, *text,
                                  least, most));
   }

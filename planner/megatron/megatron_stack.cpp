@@ -47,8 +47,7 @@ class Trainer {
     // The distributed optimizer cuts one flat buffer, wherever the parameters end.
     if (shards > 1) return {engine_.empty(ceil_div(elements_, shards), dtype, kind)};
     std::vector<Tensor> tensors = {engine_.empty(model_.vector_elements(), dtype, kind)};
-    for (const Weight& weight : model_.weights())
-      tensors.push_back(engine_.empty(weight.elements, dtype, kind));
+    for (const Weight& weight : model_.weights()) tensors.push_back(engine_.empty(weight.elements, dtype, kind));
     return tensors;
   }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "planner/hf/behaviour.h"
-#include "planner/job/validity.h"
+#include "planner/hf/rules.h"
 
 namespace headroom::megatron {
 namespace {
@@ -38,6 +38,10 @@ Details::Details(const Job& job, const Strategy& strategy) {
       static_cast<DType>(settings[Setting::grad_dtype].value_or(static_cast<int64_t>(usual))) == DType::fp32;
   gradient_dtype = is_wide ? DType::fp32 : dtype;
   has_gradient_buffer = gradient_dtype != dtype || (!is_nanotron && torch_version >= kFirstTorchWithBuffer);
+}
+
+Attention best_attention(const Job& job, const Strategy& strategy) {
+  return hf::why_attention_cannot_run(Attention::flash, job, strategy).empty() ? Attention::flash : Attention::eager;
 }
 
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {

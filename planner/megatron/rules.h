@@ -24,11 +24,7 @@ struct Details {
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
 std::vector<std::string> assumed_settings(const Job& job, const Strategy& strategy);
 
-struct Lack {
-  const char* flag;
-  std::string value;
-};
-// A choice that is not modelled on this stack.
+Attention best_attention(const Job& job, const Strategy& strategy);
 std::optional<Lack> first_lack(const Job& job, const Choices& choices);
 
 }  // namespace headroom::megatron

@@ -94,7 +94,8 @@ Tensor StageModel::column_product(const Tensor& input, Weight& weight, int64_t i
   }
   engine_.recorder.launch_product(work);
   // nanotron multiplies its own tokens first, and then those before and after them.
-  for (int part = 0; part < 2 && splits_tokens && rank_.details.is_nanotron; ++part) engine_.recorder.launch_pointwise(0);
+  for (int part = 0; part < 2 && splits_tokens && rank_.details.is_nanotron; ++part)
+    engine_.recorder.launch_pointwise(0);
   return engine_.record(
       engine_.empty(tokens_ * out_width, dtype_), {input, use(weight)}, {input}, [=, this](Backward& pass) {
         eager::Recorder& recorder = engine_.recorder;
@@ -139,7 +140,8 @@ Tensor StageModel::run_attention(const Operator& op, const Tensor& query, const 
   if (rank_.strategy.attention == Attention::flash) {
     // nanotron joins K and V and puts the samples first, and counts each sample's start in every layer.
     const Tensor own_value = eager::clone(value);
-    for (int copy = 0; copy < 2 && rank_.details.is_nanotron; ++copy) engine_.computed(key.elements + value.elements, dtype_);
+    for (int copy = 0; copy < 2 && rank_.details.is_nanotron; ++copy)
+      engine_.computed(key.elements + value.elements, dtype_);
     for (int count = 0; count < 6 && rank_.details.is_nanotron; ++count) engine_.recorder.launch_pointwise(0);
     const Tensor output = eager::fused_attention(eager::AttentionKernel::flash, call, query, key, own_value, {});
     return rank_.details.is_nanotron || call.samples > 1 ? eager::clone(output) : output;

@@ -80,6 +80,8 @@ BlockValues BlockPasses::add_forward(ProgramBuilder& program, const BlockBuffers
       continue;
     }
     Step& step = add_step(program, Action::forward, index, buffers);
+    // The last is the input with some of it dropped.
+    if (mode == ForwardMode::evaluate && op.adapter != kNone && op.dropout > 0) step.scratch.temporary_bytes.pop_back();
     for (const size_t value : op.inputs) step.uses.push_back({Role::input, made.values[value]});
     for (const size_t value : op.outputs) {
       const bool is_block_output = value + 1 == made.values.size();

@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include "planner/checkpoints/manifest.h"
-#include "planner/cli/training_flags.h"
+#include "planner/question/training_flags.h"
 #include "planner/simulator/timeline.h"
 
 namespace headroom::report {

@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "planner/cli/question.h"
+#include "planner/question/question.h"
 #include "planner/report/page/figures.h"
 
 namespace headroom::report {

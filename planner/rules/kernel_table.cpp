@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "planner/simulator/step_time.h"
+#include "planner/rules/effort.h"
 #include "support/units.h"
 
 namespace headroom {

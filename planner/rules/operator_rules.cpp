@@ -2,13 +2,12 @@
 
 #include <algorithm>
 
+#include "planner/rules/effort.h"
 #include "planner/rules/kernel_table.h"
-#include "planner/simulator/step_time.h"
+#include "support/units.h"
 
 namespace headroom {
 namespace {
-
-double real(int64_t count) { return static_cast<double>(count); }
 
 // [rows, inner] x [inner, columns], done `products` times in one arrangement or another.
 PassRule matmul_rule(int64_t rows, int64_t inner, int64_t columns, int products, const RuleContext& context) {

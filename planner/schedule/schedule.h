@@ -1,5 +1,5 @@
 // A schedule is what each rank does, step by step, and the buffers that each step makes, uses and frees.
-// The simulator replays it and the runtime executes it; neither knows the strategy that it came from.
+// The simulator replays it and the runtime executes it; neither knows how it was sharded or offloaded.
 #pragma once
 
 #include <boost/container/small_vector.hpp>
@@ -278,10 +278,10 @@ struct RankSchedule {
   Program checkpoint;  // these two allocate nothing, and are written only for a run
   Program restore;
 
-  size_t place_of(BufferId id, size_t frame) const {
+  size_t instance_of(BufferId id, size_t frame) const {
     return frame == 0 || buffers[id].is_persistent ? id : id + (frame * buffers.size());
   }
-  size_t places() const { return static_cast<size_t>(frames) * buffers.size(); }
+  size_t instance_count() const { return static_cast<size_t>(frames) * buffers.size(); }
 };
 
 struct AllocatorSettings {

@@ -94,7 +94,7 @@ bool can_reach(Lane lane, const Use& use, Place place) {
 // Follows each buffer's life through one rank's programs.
 class LifeChecker {
  public:
-  explicit LifeChecker(const RankSchedule& rank) : rank_(rank), buffers_(rank.buffers), lives_(rank.places()) {}
+  explicit LifeChecker(const RankSchedule& rank) : rank_(rank), buffers_(rank.buffers), lives_(rank.instance_count()) {}
 
   void check(const char* name, const Program& program) {
     const IssuedSteps issued = issue(name, program);
@@ -123,7 +123,7 @@ class LifeChecker {
     Clock reads;
   };
 
-  Life& life_of(BufferId id) { return lives_[rank_.place_of(id, frame_)]; }
+  Life& life_of(BufferId id) { return lives_[rank_.instance_of(id, frame_)]; }
 
   // Returns the fault, if there is one.
   std::string advance(const Step& step, const Clock& now) {

@@ -7,12 +7,13 @@
 
 #include "planner/job/model_parallelism.h"
 #include "planner/search/search.h"
+#include "planner/stacks/stacks.h"
 
 namespace headroom {
 namespace {
 
 // Each change to the result must earn this much more speed.
-constexpr double kLeastGain = 1.05;
+constexpr double kLeastSpeedup = 1.05;
 
 struct Variant {
   Job job;
@@ -64,10 +65,12 @@ std::vector<Variant> variants_of(const Job& job, const Choices& choices, const A
 double merit_of(const Variant& variant) {
   if (with_defaults(variant.job, variant.choices).micro_batch * variant.job.workload.seq_len > kMostMicroBatchTokens)
     return 0;
-  if (!why_not_parallel(variant.job, variant.choices).empty()) return 0;
+  if (!why_not_parallel(variant.job, variant.choices).empty() ||
+      rules_of(variant.choices.stack).first_lack(variant.job, variant.choices))
+    return 0;
   const std::optional<Prediction> fastest = find_fastest(variant.job, variant.choices);
   if (!fastest) return 0;
-  return tokens_per_second_per_gpu(variant.job, *fastest) / std::pow(kLeastGain, variant.flags.size());
+  return tokens_per_second_per_gpu(variant.job, *fastest) / std::pow(kLeastSpeedup, variant.flags.size());
 }
 
 }  // namespace

@@ -17,8 +17,6 @@ namespace {
 // An outline is written for this many micro-batches, so that its repeated section can be told from the others.
 constexpr int64_t kOutlinedRounds = 1000;
 
-constexpr int64_t kRoundsPlayed = 3;  // as in timeline.cpp
-
 int64_t repeats_of(const Section& section, int64_t grad_accum) {
   return section.repeats > 1 ? section.repeats - kOutlinedRounds + grad_accum : 1;
 }
@@ -66,7 +64,7 @@ BlockBounds bound_block(const Schedule& empty, size_t block, bool is_trained, co
   PassSeconds& seconds = bounds.seconds;
   bool has_met_weights = false;
   for (const Step& step : std::span(program.steps).subspan(1)) {
-    const double own_seconds = step_seconds(step, empty.mesh, cluster);
+    const double own_seconds = seconds_of_step(step, empty.mesh, cluster);
     if (step.phase == Phase::forward) {
       seconds[OutlinePass::forward] += own_seconds;
       if (passes.is_recomputed(step.op)) seconds[OutlinePass::recompute] += own_seconds;
@@ -79,7 +77,8 @@ BlockBounds bound_block(const Schedule& empty, size_t block, bool is_trained, co
     if (has_met_weights) seconds[OutlinePass::after_gradients] += own_seconds;
     if (trains) seconds[OutlinePass::backward] += std::exchange(seconds[OutlinePass::after_gradients], 0);
   }
-  bounds.once_seconds = seconds[OutlinePass::forward] + seconds[OutlinePass::backward] + seconds[OutlinePass::after_gradients];
+  bounds.once_seconds =
+      seconds[OutlinePass::forward] + seconds[OutlinePass::backward] + seconds[OutlinePass::after_gradients];
   return bounds;
 }
 
@@ -117,12 +116,13 @@ StageBounds bound_stage(std::span<const BlockBounds> blocks, std::span<const int
 }
 
 // For each micro-batch, a stage meets each neighbour once.
-std::vector<double> relay_seconds_by_stage(const Schedule& empty, const RuleContext& context, size_t stages, const Cluster& cluster) {
+std::vector<double> relay_seconds_by_stage(const Schedule& empty, const RuleContext& context, size_t stages,
+                                           const Cluster& cluster) {
   std::vector<double> seconds(stages);
   Step relay{.action = Action::relay, .axis = MeshAxis::pipeline};
   relay.cost.link_bytes = static_cast<double>(context.value_bytes(empty.model->hidden_width()));
   for (; relay.boundary + size_t{1} < stages; ++relay.boundary)
-    seconds[relay.boundary] += seconds[relay.boundary + size_t{1}] = step_seconds(relay, empty.mesh, cluster);
+    seconds[relay.boundary] += seconds[relay.boundary + size_t{1}] = seconds_of_step(relay, empty.mesh, cluster);
   return seconds;
 }
 
@@ -168,10 +168,11 @@ PassBounds::PassBounds(const Job& job, const Strategy& strategy, const Schedule&
       std::vector<int64_t>& least = stages[index].least_device_bytes_so_far;
       least.push_back(std::min(bounds.bytes.device, least.empty() ? INT64_MAX : least.back()));
     }
-    stash_seconds.push_back(step_seconds(stash, empty.mesh, job.cluster) * static_cast<double>(rounds));
+    stash_seconds.push_back(seconds_of_step(stash, empty.mesh, job.cluster) * static_cast<double>(rounds));
     compute_seconds.push_back(pipelined_seconds(seconds, rounds));
-    bubble_seconds.push_back(
-        ranges.size() == 1 ? 0 : compute_seconds.back() - ((seconds.front() - relay_seconds.front()) * static_cast<double>(rounds)));
+    bubble_seconds.push_back(ranges.size() == 1 ? 0
+                                                : compute_seconds.back() - ((seconds.front() - relay_seconds.front()) *
+                                                                            static_cast<double>(rounds)));
   }
 }
 
@@ -210,7 +211,7 @@ Outline::Outline(const Job& job, Strategy strategy, const Schedule& empty) {
     for (StepId id = section.first; id < section.end; ++id) {
       const Step& step = program.steps[id];
       if (step.block != kNone) continue;
-      const double seconds = steps_[id].seconds = step_seconds(step, empty.mesh, job.cluster);
+      const double seconds = steps_[id].seconds = seconds_of_step(step, empty.mesh, job.cluster);
       steps_[id].taken_from_compute_seconds = seconds * share_taken_from_compute(step, job.cluster);
       seconds_once_[step.lane] += seconds * static_cast<double>(repeats_of(section, 0));
       if (section.repeats > 1) seconds_each_micro_batch_[step.lane] += seconds;

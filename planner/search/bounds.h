@@ -39,7 +39,7 @@ struct PassBounds {
   // By activation level.
   std::vector<double> compute_seconds;  // of an update
   std::vector<double> bubble_seconds;   // the part of that in which the first stage is idle
-  std::vector<double> stash_seconds;  // that stage's activations take this long to reach the host
+  std::vector<double> stash_seconds;    // that stage's activations take this long to reach the host
 };
 
 // What one Spread takes of a stage at one level of offload. A higher level never has more in `own`, nor less in

@@ -7,6 +7,8 @@
 #include <tuple>
 #include <utility>
 
+#include "planner/stacks/stacks.h"
+
 namespace headroom {
 namespace {
 
@@ -75,11 +77,12 @@ std::optional<Prediction> DegreeSearch::fastest(const Cluster& cluster, bool tak
   const auto handicap_of = [](size_t layout) { return layout == 0 ? 1 : 1 / (1 - kLeastGain); };
   using Entry = std::pair<double, size_t>;
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
-  for (size_t layout = 0; layout < layouts_.size(); ++layout) queue.emplace(layouts_[layout].floor_seconds * handicap_of(layout), layout);
+  for (size_t layout = 0; layout < layouts_.size(); ++layout)
+    queue.emplace(layouts_[layout].floor_seconds * handicap_of(layout), layout);
 
   std::optional<Prediction> best;
   double best_seconds = INFINITY;
-  const bool is_pipeline = !layouts_.empty() && layouts_.front().choices.degrees().pipeline > 1;
+  const bool is_pipeline = layouts_.front().choices.degrees().pipeline > 1;
   std::array replays_left = {is_pipeline ? kMostEstimatedReplays : kMostFittingReplays, kMostEstimatedReplays};
   while (!queue.empty() && queue.top().first < best_seconds * (1 - (2 * kTie))) {
     const size_t layout = queue.top().second;
@@ -101,7 +104,6 @@ std::optional<Prediction> DegreeSearch::fastest(const Cluster& cluster, bool tak
 
 // With all else sharded or offloaded, one layer is what is left, and only tensor parallelism divides that.
 Prediction DegreeSearch::leanest() {
-  if (layouts_.empty()) return predict(job_, with_defaults(job_, choices_));
   Layout& widest = *std::ranges::max_element(layouts_, {}, [](const Layout& layout) {
     return std::pair(layout.choices.degrees().tensor, -layout.choices.degrees().pipeline);
   });

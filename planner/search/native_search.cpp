@@ -4,7 +4,7 @@
 #include <cmath>
 #include <queue>
 
-#include "planner/job/validity.h"
+#include "planner/job/finding.h"
 #include "planner/rules/kernel_table.h"
 #include "support/units.h"
 
@@ -18,9 +18,10 @@ constexpr int64_t kLevelRuns = 8;
 constexpr int64_t kCoarseSlackPercent = 2;
 
 bool is_never_slower(const PassBounds& left, const PassBounds& right) {
-  return std::ranges::equal(left.seconds_by_block, right.seconds_by_block, [](const PassSeconds& own, const PassSeconds& theirs) {
-    return std::ranges::equal(own.values, theirs.values, std::less_equal());
-  });
+  return std::ranges::equal(left.seconds_by_block, right.seconds_by_block,
+                            [](const PassSeconds& own, const PassSeconds& theirs) {
+                              return std::ranges::equal(own.values, theirs.values, std::less_equal());
+                            });
 }
 
 }  // namespace
@@ -38,7 +39,8 @@ class NativeSearch::Run final : public Frontier {
         host_room_bytes_(((takes_tight ? cluster.host_ram_bytes.value_or(INT64_MAX) : comfortable_host_bytes(cluster)) /
                           cluster.gpus_per_node()) -
                          cluster.host.process_bytes) {
-    if (search.grain_ == Grain::coarse && !takes_tight) device_room_bytes_ -= device_room_bytes_ / 100 * kCoarseSlackPercent;
+    if (search.grain_ == Grain::coarse && !takes_tight)
+      device_room_bytes_ -= device_room_bytes_ / 100 * kCoarseSlackPercent;
     for (size_t arithmetic = 0; arithmetic < space_.arithmetics.size(); ++arithmetic) {
       const PassBounds& passes = search.passes_[arithmetic];
       if (passes.least_device_bytes() > device_room_bytes_) continue;
@@ -58,7 +60,8 @@ class NativeSearch::Run final : public Frontier {
     } else {
       Point timed = candidate.point;
       if (candidate.stage == Stage::floored) timed.arithmetic = search_.faster_siblings_[timed.arithmetic];
-      offer(outlined_seconds(timed, candidate.point), timed == candidate.point ? Stage::outlined : Stage::bounded_by_sibling, candidate.point);
+      offer(outlined_seconds(timed, candidate.point),
+            timed == candidate.point ? Stage::outlined : Stage::bounded_by_sibling, candidate.point);
     }
     return std::nullopt;
   }
@@ -100,7 +103,9 @@ class NativeSearch::Run final : public Frontier {
     const auto [known, is_new] = search_.outlined_seconds_.try_emplace(timed);
     if (is_new) {
       const PassBounds& passes = search_.passes_[timed.arithmetic];
-      known->second = passes.bubble_seconds[level] + search_.outline(point.spread, point.state_level).seconds(passes, grad_accum(point), space_.activation_levels[level].checkpointed_layers);
+      known->second = passes.bubble_seconds[level] +
+                      search_.outline(point.spread, point.state_level)
+                          .seconds(passes, grad_accum(point), space_.activation_levels[level].checkpointed_layers);
     }
     return std::max(known->second, search_.passes_[point.arithmetic].stash_seconds[level]);
   }
@@ -189,7 +194,8 @@ NativeSearch::NativeSearch(const Job& job, const Choices& choices, Grain grain, 
     size_t& fastest = faster_siblings_.emplace_back(arithmetic);
     for (size_t other = 0; other < passes_.size(); ++other) {
       if (space_.arithmetics[other].micro_batch == space_.arithmetics[arithmetic].micro_batch &&
-          passes_[other].compute_seconds.front() < passes_[fastest].compute_seconds.front() && is_never_slower(passes_[other], passes_[arithmetic]))
+          passes_[other].compute_seconds.front() < passes_[fastest].compute_seconds.front() &&
+          is_never_slower(passes_[other], passes_[arithmetic]))
         fastest = other;
     }
   }
@@ -228,7 +234,9 @@ PlacedBytes NativeSearch::least_bytes(const Point& point) {
           state.own.host + state.staging.host + passes.host + job_.cluster.host.process_bytes};
 }
 
-std::unique_ptr<Frontier> NativeSearch::open(const Cluster& cluster, bool takes_tight) { return std::make_unique<Run>(*this, cluster, takes_tight); }
+std::unique_ptr<Frontier> NativeSearch::open(const Cluster& cluster, bool takes_tight) {
+  return std::make_unique<Run>(*this, cluster, takes_tight);
+}
 
 Prediction NativeSearch::leanest() {
   if (passes_.empty()) return predict(job_, space_.base);

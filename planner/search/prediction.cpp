@@ -3,11 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/hf/hf_stack.h"
-#include "planner/job/validity.h"
-#include "planner/megatron/megatron_stack.h"
-#include "planner/native/native_stack.h"
 #include "planner/simulator/timeline.h"
+#include "planner/stacks/stacks.h"
 
 namespace headroom {
 namespace {
@@ -64,11 +61,6 @@ int64_t native_margin_bytes(const Cluster& cluster) {
 
 int64_t comfortable_host_bytes(const Cluster& cluster) {
   return cluster.host_ram_bytes.value_or(INT64_MAX) / 100 * (100 - kHostMarginPercent);
-}
-
-Schedule lower(const Job& job, const Strategy& strategy) {
-  if (strategy.stack == Stack::megatron) return megatron::lower(job, strategy);
-  return strategy.stack == Stack::native ? lower_native(job, strategy) : hf::lower(job, strategy);
 }
 
 Prediction predict(const Job& job, const Strategy& strategy, CriticalPath* waits) {

@@ -3,6 +3,7 @@
 #include "planner/job/job.h"
 #include "planner/simulator/memory.h"
 #include "planner/simulator/timeline.h"
+#include "planner/stacks/stacks.h"
 
 namespace headroom {
 
@@ -24,9 +25,6 @@ struct Prediction {
 // A need that cuts into the first, or passes the second, is tight.
 int64_t native_margin_bytes(const Cluster& cluster);
 int64_t comfortable_host_bytes(const Cluster& cluster);
-
-// The strategy's stack writes the schedule.
-Schedule lower(const Job& job, const Strategy& strategy);
 
 // Fills in `waits` too, if it is given.
 Prediction predict(const Job& job, const Strategy& strategy, CriticalPath* waits = nullptr);

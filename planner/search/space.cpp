@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "planner/job/validity.h"
+#include "planner/job/finding.h"
+#include "planner/stacks/stacks.h"
 #include "support/units.h"
 
 namespace headroom {
@@ -38,10 +39,10 @@ std::vector<Spread> spread_options(const Job& job, const Choices& choices, Grain
   return spreads;
 }
 
-std::vector<int64_t> each_twice_the_last(const std::vector<int64_t>& rising) {
+std::vector<int64_t> doubling_to_the_last(const std::vector<int64_t>& rising) {
   std::vector<int64_t> kept;
   for (const int64_t value : rising) {
-    if (kept.empty() || value >= 2 * kept.back()) kept.push_back(value);
+    if (kept.empty() || value >= 2 * kept.back() || value == rising.back()) kept.push_back(value);
   }
   return kept;
 }
@@ -56,7 +57,7 @@ std::vector<Arithmetic> arithmetic_options(const Job& job, const Choices& choice
   if (grain == Grain::coarse) {
     chunks.pop_back();
     kernels = {base.attention};
-    micro_batches = each_twice_the_last(micro_batches);
+    micro_batches = doubling_to_the_last(micro_batches);
   }
   chunks = fixed_or(choices.loss_chunk_tokens, chunks);
   std::vector<Arithmetic> options;

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "support/errors.h"
+#include "support/units.h"
 
 namespace headroom::setup {
 namespace {
@@ -92,24 +93,17 @@ bool Fact::as_flag() const {
 }
 
 int64_t Fact::as_count(int64_t least, int64_t most) const {
-  const std::string digits = replace_all(value, "_", "");
-  double number = 0;
-  const char* const end = std::to_address(digits.end());
-  const auto [rest, error] = std::from_chars(digits.data(), end, number);
-  const bool is_in_range = number >= static_cast<double>(least) && number <= static_cast<double>(most);
-  if (!is_known || error != std::errc() || rest != end || !is_in_range || number != std::floor(number))
+  const std::optional<double> number = parse_number(replace_all(value, "_", ""), real(least), real(most));
+  if (!is_known || !number || *number != std::floor(*number))
     reject(fmt::format("which must be a whole number from {} to {}", least, most));
-  return static_cast<int64_t>(number);
+  return static_cast<int64_t>(*number);
 }
 
 double Fact::as_number() const {
-  const std::string digits = replace_all(value, "_", "");
-  double number = 0;
-  const char* const end = std::to_address(digits.end());
-  const auto [rest, error] = std::from_chars(digits.data(), end, number);
-  if (!is_known || error != std::errc() || rest != end || !std::isfinite(number) || number < 0)
-    reject("which must be a number of 0 or more");
-  return number;
+  const std::optional<double> number =
+      parse_number(replace_all(value, "_", ""), 0.0, std::numeric_limits<double>::max());
+  if (!is_known || !number) reject("which must be a number of 0 or more");
+  return *number;
 }
 
 void Facts::add(const std::string& key, Fact fact, Rank rank) {

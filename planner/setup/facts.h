@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/job/validity.h"
+#include "planner/job/finding.h"
 #include "support/files.h"
 
 namespace headroom::setup {

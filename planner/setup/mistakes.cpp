@@ -26,6 +26,17 @@ constexpr std::string_view kZeroKeys =
     "override_module_apply log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory "
     "leaf_module mics_shard_size mics_hierarchical_params_gather cpu_offload_params";
 
+constexpr std::string_view kOffloadParamKeys = "device nvme_path buffer_count buffer_size max_in_cpu pin_memory";
+constexpr std::string_view kOffloadOptimizerKeys =
+    "device nvme_path buffer_count pin_memory pipeline_read pipeline_write fast_init ratio super_offload "
+    "cpuadam_cores_perc";
+constexpr std::string_view kRemovedKeys =
+    "amp nebula compression_training quantize_training sparse_gradients eigenvalue sparse_attention elasticity "
+    "graph_harvesting "
+    "curriculum_learning progressive_layer_drop zero_optimization.mics_shard_size "
+    "zero_optimization.mics_hierarchical_params_gather "
+    "zero_optimization.cpu_offload_params";
+
 struct Unmodelled {
   const char* key;
   std::string_view harmless;  // values, besides the ones that mean off
@@ -85,6 +96,7 @@ class MistakeFinder {
       check_against_trainer();
       check_deepspeed_keys();
     }
+    if (wrapping_of(facts_) == Wrapping::fsdp) check_fsdp();
     check_variables();
     check_options();
     check_unmodelled();
@@ -142,6 +154,14 @@ class MistakeFinder {
     for (const auto& [block, option] : {std::pair("ds.fp16.enabled", "arg.fp16"), {"ds.bf16.enabled", "arg.bf16"}}) {
       const Fact* const fact = facts_.find(std::string(block));
       const Fact* const stated = facts_.find(std::string(option));
+      // Only a warning, since a script that was not given may set it.
+      if (stated == nullptr && is_trainer && framework_of(facts_) == Framework::trainer &&
+          facts_.if_on({block}) != nullptr && facts_.find({"arg.deepspeed"}) != nullptr &&
+          facts_.find(std::string(option) + "_full_eval") == nullptr) {
+        const std::string name(std::string_view(option).substr(4));
+        add("precision-not-given", Severity::warning, *fact,
+            fmt::format("This is on, and Trainer refuses that unless it is given {} too.", name), "add --" + name);
+      }
       if (fact == nullptr || fact->is_auto() || stated == nullptr || stated->is_auto() ||
           fact->as_flag() == stated->as_flag())
         continue;
@@ -149,6 +169,35 @@ class MistakeFinder {
           fmt::format("This is {}, but {} is {}, and Trainer refuses to choose.", fact->value, stated->spelling,
                       stated->value),
           "write \"auto\" there");
+    }
+  }
+
+  // deepspeed/runtime/zero/offload_config.py, and _reject_removed_config_keys in runtime/config.py.
+  void check_deepspeed_blocks() {
+    for (const auto& [block, keys] :
+         {std::pair("offload_param", kOffloadParamKeys), {"offload_optimizer", kOffloadOptimizerKeys}}) {
+      for (const auto& [key, fact] : facts_.under(fmt::format("ds.zero_optimization.{}.", block))) {
+        if (!is_among(key, keys))
+          add("unknown-key", Severity::error, *fact, fmt::format("DeepSpeed refuses '{}' in {}.", key, block),
+              "correct or remove it");
+      }
+    }
+    for (const auto& [key, fact] : facts_.under("ds.")) {
+      if (surroundings_.versions.deepspeed >= hf::kNewestDeepSpeed && is_among(key, kRemovedKeys))
+        add("removed-key", Severity::warning, *fact,
+            fmt::format("The newest DeepSpeed refuses '{}', even where it is off.", key), "remove it");
+    }
+  }
+
+  void check_fsdp() {
+    const Fact* const own = facts_.if_on({"accelerate.fsdp_activation_checkpointing"});
+    if (own != nullptr && facts_.if_on({"arg.gradient_checkpointing"}) != nullptr &&
+        framework_of(facts_) == Framework::trainer)
+      add("two-checkpointings", Severity::error, *own, "Trainer refuses this beside gradient_checkpointing.",
+          "turn one of them off");
+    if (contains(facts_.text({"arg.fsdp"}), "hybrid") && reading_.value_of("fsdp_version") == "2") {
+      add("unsupported-sharding", Severity::warning, *facts_.find("arg.fsdp"),
+          "This Trainer takes FSDP2, and then refuses hybrid sharding.", "put \"version\": 1 in fsdp_config");
     }
   }
 
@@ -162,6 +211,7 @@ class MistakeFinder {
                         suggestion(key, known).empty() ? "." : suggestion(key, known)),
             "correct or remove it");
     }
+    check_deepspeed_blocks();
     // The scale halves at each overflow, and 2^16 is DeepSpeed's own start.
     constexpr int64_t kUsualScalePower = 16;
     const Fact* const power = facts_.find("ds.fp16.initial_scale_power");

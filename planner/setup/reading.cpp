@@ -47,7 +47,10 @@ Framework framework_of(const Facts& facts) {
 }
 
 Wrapping wrapping_of(const Facts& facts) {
-  const std::string type = facts.text({"accelerate.distributed_type"});
+  // Either flag makes accelerate pass over its file's type.
+  std::string type = facts.text({"accelerate.distributed_type"});
+  if (facts.if_on({"accelerate.multi_gpu"}) != nullptr && !type.empty()) type = "multi_gpu";
+  if (facts.if_on({"accelerate.use_fsdp"}) != nullptr) type = "fsdp";
   const bool has_launcher = facts.find({"launch.launcher", "accelerate.distributed_type"}) != nullptr;
   const bool names_config = facts.find("arg.deepspeed") != nullptr && facts.text({"arg.deepspeed"}) != "none";
   // A config that was handed to us, and that nothing rules out, is taken to be in use.

@@ -29,6 +29,27 @@ int64_t count_included(const Fact& include) {
   return count;
 }
 
+// Neither launcher looks at Slurm's nodes.
+bool stays_on_one_node(const Facts& facts) {
+  const std::string launcher = facts.text({"launch.launcher"});
+  if (launcher == "torchrun") return facts.find({"launch.nnodes", "env.PET_NNODES"}) == nullptr;
+  return launcher == "deepspeed" &&
+         facts.find({"launch.hostfile", "launch.H", "launch.num_nodes", "machine.nodes"}) == nullptr;
+}
+
+// Whatever else the files say of processes.
+const Fact* why_one_process(const Facts& facts) {
+  const std::string launcher = facts.text({"launch.launcher"});
+  if (launcher == "python" && wrapping_of(facts) != Wrapping::none &&
+      facts.find({"arg.deepspeed", "arg.fsdp"}) != nullptr && facts.find({"launch.tasks", "env.WORLD_SIZE"}) == nullptr)
+    return facts.find("launch.launcher");
+  const bool is_undistributed =
+      is_among(facts.text({"accelerate.distributed_type"}, "-"), "no false") &&
+      (launcher.empty() || launcher == "accelerate") &&
+      facts.if_on({"accelerate.multi_gpu", "accelerate.use_deepspeed", "accelerate.use_fsdp"}) == nullptr;
+  return is_undistributed ? facts.find("accelerate.distributed_type") : nullptr;
+}
+
 int64_t count_gpus_at_hand(const Facts& facts, const Surroundings& surroundings, int64_t nodes) {
   if (surroundings.gpus > 0) return surroundings.gpus;
   if (const Fact* total = facts.find({"slurm.gpus", "slurm.G"})) return last_number_in(*total);
@@ -45,29 +66,43 @@ int64_t last_number_in(Fact fact) {
 }
 
 std::pair<int64_t, const Fact*> stated_processes(const Facts& facts, int64_t nodes) {
+  if (const Fact* cause = why_one_process(facts)) return {1, cause};
   const std::string launcher = facts.text({"launch.launcher"});
   const Fact* const total = if_number(facts.find("accelerate.num_processes"));
   if (total != nullptr && (launcher.empty() || launcher == "accelerate")) return {total->as_count(1, kMostGpus), total};
   if (const Fact* include = facts.find({"launch.include", "launch.i"}); include != nullptr && include->is_known)
     return {count_included(*include), include};
-  const Fact* const per_node =
-      facts.find({"launch.nproc_per_node", "launch.num_gpus", "launch.num_accelerators", "env.NPROC_PER_NODE"});
+  const Fact* const per_node = facts.find({"launch.nproc_per_node", "launch.num_gpus", "launch.num_accelerators",
+                                           launcher == "torchrun" ? "env.PET_NPROC_PER_NODE" : "env.NPROC_PER_NODE"});
   if (if_number(per_node) != nullptr) return {nodes * per_node->as_count(1, kMostGpusPerNode), per_node};
   // torchrun starts one process unless it is told otherwise.
   if (launcher == "torchrun" && facts.find("launch.nproc_per_node") == nullptr)
     return {nodes, facts.find("launch.launcher")};
-  if (facts.text({"accelerate.distributed_type"}) == "no") return {1, facts.find("accelerate.distributed_type")};
   return {0, nullptr};
 }
 
 void read_launch(const Facts& facts, const Surroundings& surroundings, Reading& reading) {
   const Fact* nodes =
       if_number(facts.find({"launch.nnodes", "launch.num_nodes", "accelerate.num_machines", "env.NNODES"}));
-  if (nodes == nullptr) nodes = facts.find({"slurm.nodes", "slurm.N", "machine.nodes"});
+  const Fact* const allotted = facts.find({"slurm.nodes", "slurm.N", "machine.nodes"});
+  const bool uses_one_of_them = nodes == nullptr && allotted != nullptr && stays_on_one_node(facts);
+  if (nodes == nullptr) nodes = allotted;
   reading.nodes = nodes != nullptr ? last_number_in(*nodes) : std::max<int64_t>(1, surroundings.nodes);
   reading.gpus_at_hand = count_gpus_at_hand(facts, surroundings, reading.nodes);
 
+  const int64_t gpus_per_node = reading.gpus_at_hand / reading.nodes;
+  if (uses_one_of_them) reading.nodes = 1;
+
   auto [processes, source] = stated_processes(facts, reading.nodes);
+  if (processes == 0 && uses_one_of_them)
+    std::tie(processes, source) = std::pair(gpus_per_node, facts.find("launch.launcher"));
+  if (const Fact* excluded = facts.find({"launch.exclude", "launch.e"});
+      excluded != nullptr && facts.text({"launch.launcher"}) == "deepspeed") {
+    const int64_t left_out = excluded->is_known ? count_included(*excluded) : 0;
+    if (left_out == 0 || left_out >= reading.gpus_at_hand)
+      excluded->reject("which leaves an unknown number of GPUs; give --gpus, or use --include");
+    std::tie(processes, source) = std::pair(reading.gpus_at_hand - left_out, excluded);
+  }
   const Fact* visible = facts.find("env.CUDA_VISIBLE_DEVICES");
   if (visible == nullptr && facts.text({"accelerate.gpu_ids"}, "all") != "all")
     visible = facts.find("accelerate.gpu_ids");

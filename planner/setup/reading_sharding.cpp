@@ -12,8 +12,15 @@ Sharding unsharded(const Facts& facts, const Reading& reading) {
   return has_launcher && reading.processes != 1 ? Sharding::ddp : Sharding::none;
 }
 
+// Beside a JSON config, accelerate fills in only what is "auto" there.
+const Fact* json_or_accelerate(const Facts& facts, const char* json_key, const char* option) {
+  if (facts.find("place.ds") == nullptr) return facts.find({json_key, option});
+  const Fact* const own = facts.find(json_key);
+  return own != nullptr && own->is_auto() ? facts.find({option, json_key}) : own;
+}
+
 const Fact* offload_fact(const Facts& facts, const char* device, const char* inline_device, const char* older) {
-  const Fact* const fact = facts.find({device, inline_device});
+  const Fact* const fact = json_or_accelerate(facts, device, inline_device);
   if (fact == nullptr) return facts.if_on({older});
   const std::string name = lowercase(fact->value);
   if (name != "cpu" && name != "nvme" && name != "none" && !fact->is_auto())
@@ -51,7 +58,7 @@ void read_deepspeed_offload(const Facts& facts, int64_t stage, Reading& reading)
 }
 
 void read_deepspeed(const Facts& facts, const Surroundings& surroundings, Reading& reading) {
-  const Fact* const stated = facts.find({"ds.zero_optimization.stage", "accelerate.zero_stage"});
+  const Fact* const stated = json_or_accelerate(facts, "ds.zero_optimization.stage", "accelerate.zero_stage");
   const Fact* const section = facts.find("ds.zero_optimization");
   // A bare `true` is stage 1. accelerate's own default is stage 2.
   int64_t stage = facts.find("place.ds") == nullptr                           ? 2
@@ -82,7 +89,9 @@ void read_deepspeed(const Facts& facts, const Surroundings& surroundings, Readin
                                 : std::min(fact->as_count(0, kLargestWritten), rule.most),
                 *fact);
   }
-  if (const Fact* gathers = facts.if_on({"accelerate.zero3_save_16bit_model"}))
+  if (const Fact* gathers = json_or_accelerate(facts, "ds.zero_optimization.stage3_gather_16bit_weights_on_model_save",
+                                               "accelerate.zero3_save_16bit_model");
+      gathers != nullptr && !gathers->is_auto() && gathers->as_flag() && stage == 3)
     reading.set(Setting::stage3_gather_16bit_weights_on_model_save, 1, *gathers);
   if (const Fact* type = facts.find("ds.data_types.grad_accum_dtype"); type != nullptr && type->value == "fp32")
     reading.set(Setting::grad_dtype, 0, *type);
@@ -127,7 +136,11 @@ void read_fsdp(const Facts& facts, const Surroundings& surroundings, Reading& re
   const Fact* const stated_version = facts.find({"accelerate.fsdp_version", "arg.fsdp_version"});
   const bool is_new_trainer = !is_from_accelerate && surroundings.versions.have(hf::Trait::defaults_to_fsdp2);
   const int64_t fsdp_version = stated_version != nullptr ? stated_version->as_count(1, 2) : is_new_trainer ? 2 : 1;
-  const Fact* strategy = contains(words, "shard") ? options : nullptr;
+  // This Trainer reads its own fsdp_config, which wins over --fsdp's words and has other keys than accelerate's file.
+  const bool trainer_reads = is_new_trainer && framework_of(facts) == Framework::trainer &&
+                             facts.text({"accelerate.distributed_type"}) != "fsdp";
+  const Fact* strategy = trainer_reads ? facts.find("accelerate.fsdp_reshard_after_forward") : nullptr;
+  if (strategy == nullptr && contains(words, "shard")) strategy = options;
   if (strategy == nullptr && fsdp_version == 1) strategy = facts.find("accelerate.fsdp_sharding_strategy");
   if (strategy == nullptr) strategy = facts.find("accelerate.fsdp_reshard_after_forward");
   const Sharding sharding = strategy == nullptr ? Sharding::fsdp_full : fsdp_strategy(*strategy);
@@ -143,9 +156,8 @@ void read_fsdp(const Facts& facts, const Surroundings& surroundings, Reading& re
   const bool wraps = policy != nullptr ? !contains(lowercase(policy->value), "no_wrap")
                                        : contains(words, "auto_wrap") || is_new_trainer;
   choose(Setting::fsdp_wrap, policy != nullptr ? policy : options, wraps ? 1 : 0);
-  const Fact* const offload = contains(words, "offload")
-                                  ? options
-                                  : facts.if_on({"accelerate.fsdp_offload_params", "accelerate.fsdp_cpu_offload"});
+  const Fact* offload = contains(words, "offload") ? options : facts.if_on({"accelerate.fsdp_cpu_offload"});
+  if (offload == nullptr && !trainer_reads) offload = facts.if_on({"accelerate.fsdp_offload_params"});
   if (offload != nullptr) reading.add("--offload", "optimizer,params", *offload);
 
   const Fact* const backward =

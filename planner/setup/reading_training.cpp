@@ -155,6 +155,11 @@ class TrainingReader {
     }
     const Fact* const mixed = facts_.find({"accelerate.mixed_precision", "arg.mixed_precision"});
     const std::string name = facts_.text({"accelerate.mixed_precision", "arg.mixed_precision"});
+    // Trainer fills in DeepSpeed's "auto" from its own options alone, and accelerate leaves that as it is.
+    if (const Fact* block = facts_.find("ds." + name + ".enabled"); block != nullptr && block->is_auto() &&
+                                                                    framework_ == Framework::trainer &&
+                                                                    facts_.find("arg.deepspeed") != nullptr)
+      return {DType::fp32, block};
     if (name == "bf16" || name == "fp8") return {DType::bf16, mixed};
     if (name == "fp16") return {DType::fp16, mixed};
     if (mixed != nullptr && name != "no" && name != "false") mixed->reject("which must be no, fp16 or bf16");
@@ -312,7 +317,7 @@ class TrainingReader {
   }
 
   void read_allocator() {
-    const Fact* const fact = facts_.find({"env.PYTORCH_ALLOC_CONF", "env.PYTORCH_CUDA_ALLOC_CONF"});
+    const Fact* const fact = facts_.find({"env.PYTORCH_CUDA_ALLOC_CONF", "env.PYTORCH_ALLOC_CONF"});
     if (fact == nullptr) {
       if (framework_ == Framework::axolotl) set(Setting::expandable_segments, 1, nullptr);
       return;

@@ -1,9 +1,9 @@
 // Models of allocators. They see sizes in the order of a replay, and know nothing of schedules.
 #pragma once
 
-#include <cstdint>
 #include <boost/container/flat_map.hpp>
 #include <boost/container/flat_set.hpp>
+#include <cstdint>
 #include <map>
 #include <set>
 #include <vector>

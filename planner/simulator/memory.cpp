@@ -46,7 +46,7 @@ class Replay {
         processes_(rank.is_only_process ? 1 : cluster.gpus_per_node()),
         releases_cache_(schedule.allocator.releases_cache),
         allocator_(allocator_of(schedule.allocator, cluster)),
-        allocations_(rank.places()) {
+        allocations_(rank.instance_count()) {
     forecast_.gpu.overhead_bytes = gpu_overhead_bytes(cluster);
     if (!cluster.is_cpu())
       forecast_.gpu.overhead_bytes += (schedule.communicators - 1) * collective_library_bytes(cluster.gpu);
@@ -117,7 +117,7 @@ class Replay {
     const Buffer& buffer = buffers_[id];
     check_countable(buffer.bytes);
     if (buffer.place == Place::device) {
-      allocations_[rank_.place_of(id, frame_)] = take(buffer.bytes, buffer.kind, buffer.stream);
+      allocations_[rank_.instance_of(id, frame_)] = take(buffer.bytes, buffer.kind, buffer.stream);
       if (observer_ != nullptr) observer_->made(id);
       return;
     }
@@ -128,7 +128,7 @@ class Replay {
   void free(BufferId id) {
     const Buffer& buffer = buffers_[id];
     if (buffer.place == Place::device) {
-      give_back(allocations_[rank_.place_of(id, frame_)], buffer.kind);
+      give_back(allocations_[rank_.instance_of(id, frame_)], buffer.kind);
       if (observer_ != nullptr) observer_->freed(id);
       return;
     }

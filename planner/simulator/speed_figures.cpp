@@ -2,11 +2,10 @@
 #include <algorithm>
 
 #include "planner/simulator/timeline.h"
+#include "support/units.h"
 
 namespace headroom {
 namespace {
-
-double real(int64_t count) { return static_cast<double>(count); }
 
 // The mean number of keys that a query sees.
 double visible_keys(const AttentionShape& shape, int64_t tokens) {
@@ -36,7 +35,7 @@ double flops_per_token(const Job& job, const Strategy& strategy) {
 // The 10th and 90th percentiles in docs/speed.md.
 constexpr TimeRange kTrainerRange{0.93, 1.29};
 constexpr TimeRange kLeanLoopRange{0.87, 1.13};
-constexpr TimeRange kMegatronRange{0.9, 1.3};
+constexpr TimeRange kMegatronRange{0.87, 1.09};
 constexpr TimeRange kOffloadedRange{0.78, 1.07};
 constexpr TimeRange kOffloadedOnManyNodesRange{2.57, 3.21};
 constexpr TimeRange kCalibratedCpuRange{0.9, 1.2};

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "support/units.h"
+
 namespace headroom {
 namespace {
 
@@ -9,10 +11,6 @@ namespace {
 constexpr double kLinkEfficiency = 0.75;
 constexpr double kHostLinksOfANode = 4;  // GPUs beyond these share them, through PCIe switches
 constexpr double kDiskBytesPerSecond = 5e9;
-constexpr double kUnalignedProductEffort = 2.5;
-constexpr double kEfficientAttentionEffort = 2;
-
-double real(int64_t count) { return static_cast<double>(count); }
 
 // Where the rings of one axis lie. All of them run at once.
 struct Rings {
@@ -128,7 +126,7 @@ double communication_seconds(const Step& step, const Mesh& mesh, const Cluster& 
                                              cost.link_bytes, 1, cluster);
 }
 
-double step_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
+double seconds_of_step(const Step& step, const Mesh& mesh, const Cluster& cluster) {
   if (step.communicates())
     return communication_seconds(step, mesh, cluster) +
            (step.lane == Lane::compute ? compute_seconds(step.cost, cluster) : 0);
@@ -145,19 +143,6 @@ double share_taken_from_compute(const Step& step, const Cluster& cluster) {
   if (is_collective(step.action)) return cluster.gpu.kernels.collective_share;
   // A GPU has engines of its own for copies, but a kernel on the network's stream needs the same memory bandwidth.
   return cluster.is_cpu() || step.lane == Lane::network ? 1 : 0;
-}
-
-// cuBLAS's fast 16-bit kernels need rows of whole multiples of 16 bytes, which GPT-2's vocabulary is not.
-double product_effort(int64_t in_width, int64_t out_width, DType dtype, bool is_cpu) {
-  const bool is_aligned = in_width % 8 == 0 && out_width % 8 == 0;
-  return is_cpu || dtype == DType::fp32 || is_aligned ? 1 : kUnalignedProductEffort;
-}
-
-double attention_effort(Attention attention, bool is_cpu, int64_t tokens) {
-  if (attention == Attention::eager) return 1;
-  if (!is_cpu) return attention == Attention::sdpa ? kEfficientAttentionEffort : 1;
-  // ATen's FlashAttentionKernel.cpp skips masked keys only in whole tiles of 512.
-  return 1 + (real(std::min<int64_t>(512, tokens)) / real(tokens));
 }
 
 }  // namespace headroom

@@ -6,20 +6,16 @@
 
 namespace headroom {
 
-// Of a step on the compute lane, and never more than `step_seconds` gives it.
+// Of a step on the compute lane, and never more than `seconds_of_step` gives it.
 double compute_seconds(const Cost& cost, const Cluster& cluster);
 
 // Of a step on any lane.
-double step_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster);
+double seconds_of_step(const Step& step, const Mesh& mesh, const Cluster& cluster);
 
 // The part of that in which it exchanges data with other ranks.
 double communication_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster);
 
 // The share of a step's time for which it takes the processor from the compute lane. 0 on that lane itself.
 double share_taken_from_compute(const Step& step, const Cluster& cluster);
-
-// What a kernel's FLOPs are multiplied by, where its shape or its kind keeps it from the profile's rate.
-double product_effort(int64_t in_width, int64_t out_width, DType dtype, bool is_cpu);
-double attention_effort(Attention attention, bool is_cpu, int64_t tokens);
 
 }  // namespace headroom

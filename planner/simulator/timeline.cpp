@@ -8,9 +8,6 @@
 namespace headroom {
 namespace {
 
-// By the third round the lanes have settled, and each further one takes as long.
-constexpr int64_t kRoundsPlayed = 3;
-
 constexpr size_t kInterpreter = kCountOf<Lane>;
 constexpr size_t kBubble = kInterpreter + 1;
 size_t cause_of(Lane lane) { return static_cast<size_t>(lane); }
@@ -67,7 +64,7 @@ class Player {
     const double start_seconds = clock.seconds;
 
     double& seconds = seconds_by_step_[id];
-    if (seconds < 0) seconds = step_seconds(step, mesh_, cluster_);
+    if (seconds < 0) seconds = seconds_of_step(step, mesh_, cluster_);
     const double network_seconds = Time::kHasCauses ? communication_seconds(step, mesh_, cluster_) : 0;
     for (Time* time : {&clock, &busy_[step.lane]}) {
       time->advance(cause_of(step.lane), seconds - network_seconds);

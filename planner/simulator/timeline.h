@@ -5,6 +5,9 @@
 
 namespace headroom {
 
+// By the third round the lanes have settled, and each further one takes as long.
+inline constexpr int64_t kRoundsPlayed = 3;
+
 // When one run of a step starts and ends on its lane.
 struct Span {
   StepId step = 0;

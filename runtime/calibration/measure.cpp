@@ -27,7 +27,7 @@ std::unique_ptr<Device> open_device(const CalibrationRequest& request, [[maybe_u
 #ifdef HEADROOM_HAS_CUDA
   return make_cuda_device(request.capacity_bytes, rank, /*is_deterministic=*/false);
 #else
-  throw RunError("this runtime was built against a LibTorch without CUDA; see docs/building.md");
+  throw RunError("this runtime was built against a LibTorch without CUDA; see docs/installing.md");
 #endif
 }
 

@@ -7,9 +7,12 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
+#include <torch/headeronly/version.h>
 
 #include <algorithm>
 
+#include "hw_profiles/this_machine.h"
+#include "planner/launch/libtorch.h"
 #include "runtime/cuda/nccl_collectives.h"
 #include "runtime/devices/device.h"
 #include "support/errors.h"
@@ -40,17 +43,20 @@ CardMemory card_memory() {
   return memory;
 }
 
+// The driver itself is asked about the card, since a CUDA that is too new for it sees none.
 void check_can_run_on(int index) {
-  if (index >= c10::cuda::device_count()) {
-    throw RunError(
-        "LibTorch cannot use this GPU; its CUDA version may be newer than the driver's (see docs/building.md)");
+  const std::vector<InstalledGpu> cards = installed_gpus();
+  const int capability = index < std::ssize(cards) ? cards[static_cast<size_t>(index)].compute_capability : 0;
+  if (capability > 0 && !has_kernels_for(capability, at::detail::getCUDAHooks().showConfig())) {
+    throw RunError(c10::str("PyTorch ", TORCH_VERSION, " has no kernels for this card, of compute capability ",
+                            capability / 10, ".", capability % 10, "; run `", pytorch_install_command(capability),
+                            "`, and then `headroom build-runtime` (see docs/installing.md)"));
   }
-  cudaDeviceProp properties{};
-  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index));
-  if (CUDART_VERSION >= 13000 && (10 * properties.major) + properties.minor < 75) {
-    throw RunError(
-        "CUDA 13 has no kernels for cards older than Turing; build against a CUDA 12 LibTorch (see docs/building.md)");
-  }
+  if (index < c10::cuda::device_count()) return;
+  throw RunError(c10::str("LibTorch cannot use this GPU. Its CUDA ", CUDART_VERSION / 1000,
+                          " may be newer than the driver's; if so, run `",
+                          pytorch_install_command(/*compute_capability=*/70),
+                          "`, and then `headroom build-runtime` (see docs/installing.md)"));
 }
 
 class CudaDevice final : public Device {

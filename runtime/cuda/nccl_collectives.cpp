@@ -1,6 +1,13 @@
 #include "runtime/cuda/nccl_collectives.h"
 
+// The newest releases ship only a rewrite of the class.
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::ProcessGroupNCCL;
+#else
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+using NcclBackend = c10d::nccl2::ProcessGroupNCCL;
+#endif
 
 namespace headroom {
 namespace {
@@ -21,10 +28,10 @@ class NcclCollectives final : public Collectives {
  public:
   NcclCollectives(const Rendezvous& rendezvous, at::Device device) {
     const auto store = rendezvous.meeting.store_for(rendezvous.group);
-    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    const auto options = NcclBackend::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kCollectiveTimeout;
-    backend_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rendezvous.rank, rendezvous.ranks, options);
-    // NCCL takes its memory now, before the allocator does.
+    backend_ = c10::make_intrusive<NcclBackend>(store, rendezvous.rank, rendezvous.ranks, options);
+    // NCCL takes its memory now, before the allocator does. That for relays comes in the rehearsal.
     backend_->eagerConnectSingleDevice(device);
   }
 

@@ -26,7 +26,7 @@ BufferTable::BufferTable(const Schedule& schedule, const RankSchedule& rank_sche
       rank_(rank),
       shard_(schedule.mesh.index_of(rank, MeshAxis::shard)),
       device_(device),
-      tensors_(rank_schedule.places()) {}
+      tensors_(rank_schedule.instance_count()) {}
 
 void BufferTable::allocate(BufferId id) {
   const Buffer& buffer = buffers_[id];
@@ -38,26 +38,26 @@ void BufferTable::bind(BufferId id, at::Tensor tensor) {
   TORCH_CHECK(bytes <= buffers_[id].bytes, "a kernel made ", bytes, " bytes where the schedule has ",
               buffers_[id].bytes);
   TORCH_CHECK(device_.is_in(tensor, buffers_[id].place), "a kernel made its result in the wrong place");
-  tensors_[place_of(id)] = std::move(tensor);
+  tensors_[instance_of(id)] = std::move(tensor);
 }
 
 void BufferTable::check_places(const Step& step) const {
   for (const Use& use : step.uses) {
     const Place place = buffers_[use.buffer].place;
-    TORCH_CHECK(tensors_[place_of(use.buffer)].defined() && device_.is_in(tensors_[place_of(use.buffer)], place),
+    TORCH_CHECK(tensors_[instance_of(use.buffer)].defined() && device_.is_in(tensors_[instance_of(use.buffer)], place),
                 name_of(step.action), ": buffer ", use.buffer, " is not in ", name_of(place), " memory");
   }
 }
 
 at::Tensor BufferTable::tensor(const Step& step, Role role) const {
   const Use* use = find_use(step, role);
-  return use == nullptr ? at::Tensor() : tensors_[place_of(use->buffer)];
+  return use == nullptr ? at::Tensor() : tensors_[instance_of(use->buffer)];
 }
 
 Tensors BufferTable::tensors(const Step& step, Role role) const {
   Tensors found;
   for (const Use& use : step.uses) {
-    if (use.role == role) found.push_back(tensors_[place_of(use.buffer)]);
+    if (use.role == role) found.push_back(tensors_[instance_of(use.buffer)]);
   }
   return found;
 }

@@ -23,7 +23,7 @@ class BufferTable {
   void allocate(BufferId id);
   // Throws if the tensor is larger than the schedule declares, or elsewhere.
   void bind(BufferId id, at::Tensor tensor);
-  void free(BufferId id) { tensors_[place_of(id)].reset(); }
+  void free(BufferId id) { tensors_[instance_of(id)].reset(); }
   // Throws unless every buffer that the step uses is where the schedule says.
   void check_places(const Step& step) const;
 
@@ -41,7 +41,9 @@ class BufferTable {
   bool is_first_holder(size_t group, size_t index) const;
 
  private:
-  size_t place_of(BufferId id) const { return buffers_[id].is_persistent ? id : rank_schedule_.place_of(id, frame_); }
+  size_t instance_of(BufferId id) const {
+    return buffers_[id].is_persistent ? id : rank_schedule_.instance_of(id, frame_);
+  }
 
   const Model& model_;
   const Schedule& schedule_;

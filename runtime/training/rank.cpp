@@ -27,7 +27,7 @@ std::unique_ptr<Device> make_device(const RunSpec& spec, [[maybe_unused]] int lo
 #ifdef HEADROOM_HAS_CUDA
   return make_cuda_device(spec.allocator_limit_bytes, local_rank, spec.job.workload.is_deterministic);
 #else
-  throw RunError("this runtime was built against a LibTorch without CUDA; see docs/building.md");
+  throw RunError("this runtime was built against a LibTorch without CUDA; see docs/installing.md");
 #endif
 }
 

@@ -35,6 +35,8 @@ class Handler(BaseHTTPRequestHandler):
             status, headers, body = hub.status, {}, b""
         elif self.path.startswith("/old/"):
             status, headers, body = 307, {"Location": self.path.replace("/old/", "/owner/")}, b""
+        elif self.path.startswith("/older/"):
+            status, headers, body = 307, {"Location": url(hub.front) + self.path.replace("/older/", "/owner/")}, b""
         elif name not in hub.files:
             status = 404
         elif name.endswith(".safetensors") and self.server is not hub.storage:
@@ -181,3 +183,20 @@ def test_no_name_from_the_hub_leads_outside_the_cache(where, hub, tmp_path):
         hub.headers = {where: name}
     assert run("download", "owner/model").returncode in {2, 3}
     assert not list(tmp_path.rglob("outside*"))
+
+
+def test_older_variables_a_tilde_and_a_full_redirect_work_as_in_huggingface_hub(hub, tmp_path):
+    env = {"HOME": str(tmp_path), "HUGGINGFACE_HUB_CACHE": "~/models", "HUGGING_FACE_HUB_TOKEN": "secret"}
+    assert run("download", "older/model", env=env | {"TRANSFORMERS_OFFLINE": "1"}).returncode == 2
+    assert not hub.requests
+    assert answer("download", "older/model", env=env)["folder"].startswith(str(tmp_path / "models"))
+    assert hub.requests[0][2] == "Bearer secret"
+    hub.requests.clear()
+    answer("download", "owner/model", env=env | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"})
+    assert {token for _, _, token in hub.requests} == {None}
+
+
+def test_lost_access_is_not_cached_as_a_missing_file(hub, tmp_path):
+    hub.headers = {"X-Error-Code": "RepoNotFound"}
+    assert run("download", "owner/model").returncode != 0
+    assert not list(tmp_path.rglob(".no_exist"))

@@ -159,7 +159,7 @@ JOB = ["--model", "llama-3.1-70b", "--gpu", "a100-80gb", "--gpus", 64, "--seq-le
         ("--tp 2 --optimizer adafactor", "whole rows and columns"),
         ("--pp 2 --optimizer lomo", "one micro-batch an update"),
         ("--tp 2 --stack hf", "only data parallelism"),
-        ("--tp 8 --sharding zero3 --set shard_group=16", "8 copies of the model"),
+        ("--tp 8 --sharding zero3 --set shard_group=16", "8 data-parallel ranks"),
         ("--stack megatron --sharding zero3", "not supported by the megatron stack"),
     ],
 )
@@ -245,8 +245,56 @@ def test_megatron_saves_the_activations_that_its_paper_gives(flags, per_layer, t
 def test_megatron_is_searched_and_told_what_would_help():
     failing = answer("fit", *JOB, "--stack", "megatron", "--tp", 8, "--pp", 2, "--micro-batch", 2, status=1)
     assert "no-checkpointing" in [finding["code"] for finding in failing["findings"]]
-    mended = answer("fit", *JOB, "--stack", "megatron", "--tp", 8, "--pp", 2, "--micro-batch", 2, *failing["changes"][0]["flags"].split())
+    mended = answer(
+        "fit",
+        *JOB,
+        "--stack",
+        "megatron",
+        "--tp",
+        8,
+        "--pp",
+        2,
+        "--micro-batch",
+        2,
+        *failing["changes"][0]["flags"].split(),
+    )
     assert mended["verdict"] == "fits"
     planned = answer("plan", *JOB, "--stack", "megatron")
     assert planned["verdict"] == "fits"
     assert planned["strategy"]["tp"] * planned["strategy"]["pp"] >= 8
+
+
+SMALL_JOB = ["--model", "llama-7b", "--gpu", "a100-40gb", "--gpus", 8, "--seq-len", 2048]
+
+
+@pytest.mark.parametrize("stack", ["native", "megatron"])
+def test_the_largest_micro_batch_is_that_of_a_full_pipeline(stack):
+    fit = ["fit", *SMALL_JOB, "--stack", stack, "--pp", 8]
+    largest = answer(*fit, "--max", "batch")["max"]["value"]
+    assert answer(*fit, "--micro-batch", largest, "--grad-accum", 64)["verdict"] == "fits"
+    short = answer(*fit, "--micro-batch", largest, "--grad-accum", 2)
+    assert "short-pipeline" in [finding["code"] for finding in short["findings"]]
+
+
+def test_a_plans_degrees_can_be_overridden_and_no_sharding_means_all_gpus(tmp_path):
+    strategy = answer("plan", *SMALL_JOB, "--sharding", "none", "--tp", 2, "--out", tmp_path / "plan.json")["strategy"]
+    assert (strategy["tp"], strategy["pp"]) == (2, 4)
+    halved = json.loads(run("fit", "--plan", tmp_path / "plan.json", "--pp", 2, "--json").stdout)["strategy"]
+    assert (halved["sharding"], halved["global_batch"], len(halved["stage_layers"])) == ("zero1", 128, 2)
+
+
+def test_a_way_out_takes_back_the_shard_group_that_it_has_no_use_for():
+    fit = ["fit", *SMALL_JOB, "--stack", "native", "--gpu", "v100-16gb", "--gpus", 16, "--host-ram", "24GB"]
+    fit += ["--sharding", "zero3", "--set", "shard_group=8"]
+    changes = [change for change in answer(*fit, status=1)["changes"] if "--tp" in change["flags"]]
+    assert changes
+    for change in changes:
+        assert answer(*fit, *change["flags"].split())["verdict"] == change["verdict"]
+
+
+def test_allow_keeps_to_what_megatron_has_and_a_report_shows_what_cannot_be_split():
+    planned = answer("plan", *SMALL_JOB, "--stack", "megatron", "--allow", "precision,optimizer,tuning")["strategy"]
+    assert (planned["precision"], planned["optimizer"], planned["tuning"]) == ("mixed-bf16", "adamw", "full")
+    done = run("report", *SMALL_JOB, "--model", "gpt2,gpt2-xl", "--gpus", 2, "--seq-len", 512, "--tp", 2, "--json")
+    assert done.returncode == 0
+    assert "25 K/V heads" in done.stdout

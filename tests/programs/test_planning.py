@@ -56,7 +56,7 @@ def test_the_json_has_the_promised_keys_and_adds_up():
         (FIT, "--sharding zero3 --micro-batch 16 --grad-accum 2 --loss plain --attention eager"),
         (FIT, "--sharding zero3 --offload optimizer --host-ram 64GiB"),
         (["plan"], "--model llama-65b --host-ram 256GiB"),
-        (["plan"], "--gpu rtx-3090 --gpus 2 --seq-len 131072"),
+        (["plan"], "--gpu rtx-3090 --gpus 2 --seq-len 262144"),
         (FIT, "--gpu v100-16gb --sharding zero3 --set optimizer_offload_layers=3 --set shard_group=4"),
     ],
 )
@@ -107,7 +107,7 @@ def test_what_cannot_run_is_invalid_for_fit_and_plan(flags, code):
         ("--allow anything", "--allow: 'anything'"),
         ("--margin 100%", "--margin: '100%' must be"),
         ("--set shard_group=3", "does not divide the 8 GPUs"),
-        ("--stack megatron", "--stack: 'megatron' is not supported"),
+        ("--stack megatorn", "did you mean 'megatron'"),
         ("--loss fused", "--loss: 'fused' is not supported by the native stack"),
         ("--stack torch --sharding zero2", "--sharding: 'zero2' is not supported by the torch stack"),
         ("--stack hf --set zero_int=true", "did you mean 'zero_init'"),
@@ -139,7 +139,7 @@ def test_the_nearest_ways_out_are_the_nearest():
     for less in (["--host-ram", f"{int(ram_gib[:-3]) - 1}GiB"], ["--gpus", fewer_gpus]):
         assert json.loads(run(*job, *less, "--json").stdout)["verdict"] != "fits"
 
-    job = ["plan", *JOB, "--gpu", "rtx-3090", "--seq-len", 200_000]
+    job = ["plan", *JOB, "--gpu", "rtx-3090", "--gpus", 2, "--seq-len", 400_000]
     longest = next(
         int(change["flags"].split()[1])
         for change in answer(*job, status=1)["changes"]
@@ -190,7 +190,11 @@ def test_the_mathematics_changes_only_as_allowed():
         assert changed <= set(allowed.split(","))
         assert any("--allow" in note for note in result["assumptions"])
     assert answer("plan", *JOB, "--allow", "seq-len")["strategy"]["seq_len"] == 2048
-    assert 2048 < answer("plan", *JOB, "--seq-len", 10**6, "--allow", "seq-len")["strategy"]["seq_len"] < 10**6
+    assert (
+        2048
+        < answer("plan", *JOB, "--gpus", 2, "--seq-len", 10**6, "--allow", "seq-len")["strategy"]["seq_len"]
+        < 10**6
+    )
 
 
 def test_a_plan_takes_its_lengths_and_its_time_from_the_data(small):
@@ -271,7 +275,7 @@ def test_train_goes_by_the_real_card_and_tries_it_before_it_looks_for_weights(sm
     assert "of its 16.00 GiB" in done.stderr
     assert "--precision mixed-fp16" in done.stderr
     assert done.returncode == 3
-    assert "docs/building.md" in done.stderr.splitlines()[-1]
+    assert "pip install torch==2.10.0" in done.stderr.splitlines()[-1]
 
 
 def test_more_gpu_memory_than_the_card_has_is_warned_of():

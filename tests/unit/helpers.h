@@ -6,7 +6,7 @@
 #include <string>
 
 #include "models/source.h"
-#include "planner/job/choices.h"
+#include "planner/stacks/stacks.h"
 #include "support/errors.h"
 
 namespace headroom {

@@ -24,7 +24,8 @@ std::pair<Job, Strategy> random_layout(RandomJobs& random) {
   job.workload.global_batch *= random.from(1, 4);
   choices = with_degrees(choices, degrees);
   choices.grad_accum.reset();
-  if (choices.optimizer == Optimizer::lomo || !why_not_parallel(job, choices).empty()) choices.optimizer = Optimizer::adamw;
+  if (choices.optimizer == Optimizer::lomo || !why_not_parallel(job, choices).empty())
+    choices.optimizer = Optimizer::adamw;
   return {job, with_defaults(job, choices)};
 }
 
@@ -45,7 +46,8 @@ TEST(ModelParallelism, EveryLayoutPassesTheVerifier) {
 }
 
 TEST(ModelParallelism, ThePatchesOfAllRanksCoverEachParameterOnce) {
-  const std::string config = R"({"model_type": "gpt2", "n_head": 4, "n_embd": 8, "n_inner": 9, "n_layer": 1, "vocab_size": 19, "n_positions": 5})";
+  const std::string config =
+      R"({"model_type": "gpt2", "n_head": 4, "n_embd": 8, "n_inner": 9, "n_layer": 1, "vocab_size": 19, "n_positions": 5})";
   Job job = job_of("gpt2", "t4", 12, 4);
   job.model = std::make_shared<Model>(model_from(config));
   const Schedule schedule = lower(job, with_defaults(job, {.sharding = Sharding::zero3, .tensor_ranks = 4}));
@@ -58,7 +60,8 @@ TEST(ModelParallelism, ThePatchesOfAllRanksCoverEachParameterOnce) {
         const RowRange rows = owned_rows(part, schedule.placements[group].parameters[index], rank / 4);
         for (const Patch& patch : patches_of(part, rows, rank % 4)) {
           for (int64_t element = 0; element < patch.runs * patch.run_elements; ++element)
-            ++holders.at(static_cast<size_t>(patch.whole_first + (element / patch.run_elements * patch.whole_stride) + (element % patch.run_elements)));
+            ++holders.at(static_cast<size_t>(patch.whole_first + (element / patch.run_elements * patch.whole_stride) +
+                                             (element % patch.run_elements)));
         }
       }
       EXPECT_THAT(holders, testing::Each(1)) << part.name;
@@ -86,7 +89,8 @@ TEST(Pipeline, ALargeHeadTakesThePlaceOfLayers) {
   const Job job = job_of("llama-3.2-1b", "t4", 4, 512);
   EXPECT_THAT(balanced_stages(job, 4, Balance::time), ElementsAre(5, 5, 5, 1));
   EXPECT_THAT(balanced_stages(job, 4, Balance::parameters), ElementsAre(2, 6, 6, 2));
-  EXPECT_THAT(layer_turns(*job.model, {.stage_layers = {8, 4, 4}}), ElementsAre(0, 3, 4, 7, 8, 11, 12, 15, 1, 5, 9, 13, 2, 6, 10, 14));
+  EXPECT_THAT(layer_turns(*job.model, {.stage_layers = {8, 4, 4}}),
+              ElementsAre(0, 3, 4, 7, 8, 11, 12, 15, 1, 5, 9, 13, 2, 6, 10, 14));
 }
 
 TEST(Verifier, RejectsNeighboursThatBothSendBeforeTheyReceive) {
@@ -105,7 +109,8 @@ TEST(Verifier, RejectsStagesThatMeetInAnotherOrder) {
   Schedule schedule = three_stages(8);
   std::vector<Step>& steps = schedule.stages.back().step.steps;
   const auto of_axis = [&steps](MeshAxis axis) {
-    return std::ranges::find_if(steps, [axis](const Step& step) { return step.action == Action::all_reduce && step.axis == axis; });
+    return std::ranges::find_if(
+        steps, [axis](const Step& step) { return step.action == Action::all_reduce && step.axis == axis; });
   };
   std::iter_swap(of_axis(MeshAxis::ends), of_axis(MeshAxis::pipeline));
   EXPECT_THAT([&] { verify(schedule); }, could_deadlock());
@@ -160,9 +165,12 @@ TEST(Search, ComesNearTheBestOfEveryDegreeSearchedFinely) {
       double fastest = INFINITY;
       for (const Degrees& degrees : open_degrees(job, {})) {
         EXPECT_EQ(job.cluster.gpus_per_node() % degrees.tensor, 0);
-        fastest = std::min(fastest, find_fastest(job, with_degrees({}, degrees)).value_or(Prediction{.step_seconds = INFINITY}).step_seconds);
+        fastest = std::min(
+            fastest,
+            find_fastest(job, with_degrees({}, degrees)).value_or(Prediction{.step_seconds = INFINITY}).step_seconds);
       }
-      EXPECT_NEAR(find_fastest(job, {}).value_or(Prediction{}).step_seconds / fastest, 1, 0.04) << job.model->name << ", " << network;
+      EXPECT_NEAR(find_fastest(job, {}).value_or(Prediction{}).step_seconds / fastest, 1, 0.04)
+          << job.model->name << ", " << network;
     }
   }
 }

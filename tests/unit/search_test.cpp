@@ -36,8 +36,12 @@ TEST(Search, FindsWhatEnumerationFindsUnderEveryLimit) {
     job.cluster.nodes = job.cluster.gpus == 4 ? 2 : 1;
     job.cluster.margin_bytes = 0;
     const Strategy drawn = random.strategy(job);
-    const Choices choices{
-        .precision = drawn.precision, .loss_chunk_tokens = 512, .tuning = drawn.tuning, .optimizer = drawn.optimizer, .tensor_ranks = 1, .pipeline_stages = 1};
+    const Choices choices{.precision = drawn.precision,
+                          .loss_chunk_tokens = 512,
+                          .tuning = drawn.tuning,
+                          .optimizer = drawn.optimizer,
+                          .tensor_ranks = 1,
+                          .pipeline_stages = 1};
     const std::vector<Prediction> all = enumerate(job, choices);
     for (int limit = 0; limit < 8; ++limit) {
       const Prediction& drawn_plan = all[static_cast<size_t>(random.from(0, std::ssize(all) - 1))];

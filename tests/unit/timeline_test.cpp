@@ -96,7 +96,7 @@ TEST(Timeline, NoLaneOutlastsTheUpdateAndThePathAddsUp) {
     double played_seconds = 0;
     for (const Span& span : simulate_timeline(schedule, 0, &RankSchedule::step, job.cluster, INT64_MAX)) {
       const Step& step = program.steps[span.step];
-      const double alone_seconds = step_seconds(step, schedule.mesh, job.cluster);
+      const double alone_seconds = seconds_of_step(step, schedule.mesh, job.cluster);
       ASSERT_GE(alone_seconds, step.lane == Lane::compute ? compute_seconds(step.cost, job.cluster) : 0);
       ASSERT_GE(span.end_seconds - span.start_seconds, alone_seconds - 1e-12);
       busy_seconds[step.lane] += alone_seconds;
@@ -116,7 +116,7 @@ TEST(StepTime, RingsShareTheNetworkOfTheirNode) {
   const auto bus_gb_per_second = [](MeshAxis axis, const Mesh& mesh, int64_t nodes) {
     const auto ranks = static_cast<double>(mesh.size_of(axis));
     const double seconds =
-        step_seconds(collective(Action::all_reduce, axis, kBytes), mesh, cluster_of(mesh.ranks(), nodes));
+        seconds_of_step(collective(Action::all_reduce, axis, kBytes), mesh, cluster_of(mesh.ranks(), nodes));
     return 2 * (ranks - 1) / ranks * kBytes / seconds / 1e9;
   };
   const Mesh hybrid{.replicas = 4, .shards = 8};
@@ -129,14 +129,14 @@ TEST(StepTime, RingsShareTheNetworkOfTheirNode) {
 
 TEST(StepTime, ASmallCollectivePaysEachHopsLatency) {
   const Step gather = collective(Action::all_gather, MeshAxis::shard, 0);
-  EXPECT_NEAR(step_seconds(gather, {.shards = 8}, cluster_of(8, 1)), 7 * 3.4e-6, 1e-12);
-  EXPECT_NEAR(step_seconds(gather, {.shards = 16}, cluster_of(16, 2)), 14e-6 + (14 * 3.4e-6), 1e-12);
-  EXPECT_EQ(step_seconds(gather, {}, cluster_of(1, 1)), 0);
+  EXPECT_NEAR(seconds_of_step(gather, {.shards = 8}, cluster_of(8, 1)), 7 * 3.4e-6, 1e-12);
+  EXPECT_NEAR(seconds_of_step(gather, {.shards = 16}, cluster_of(16, 2)), 14e-6 + (14 * 3.4e-6), 1e-12);
+  EXPECT_EQ(seconds_of_step(gather, {}, cluster_of(1, 1)), 0);
 }
 
 TEST(StepTime, ANodesRanksShareItsHost) {
   const auto slowdown = [](const Step& step, int64_t from_gpus, int64_t to_gpus) {
-    return step_seconds(step, {}, cluster_of(to_gpus, 1)) / step_seconds(step, {}, cluster_of(from_gpus, 1));
+    return seconds_of_step(step, {}, cluster_of(to_gpus, 1)) / seconds_of_step(step, {}, cluster_of(from_gpus, 1));
   };
   const Step update{.action = Action::update, .lane = Lane::host, .cost = {.memory_bytes = 1e12}};
   Step copy{.action = Action::copy, .lane = Lane::to_host, .cost = {.link_bytes = 1e12}};
@@ -217,10 +217,10 @@ TEST(Calibration, FindsTheRatesBehindNoisyTimesAndAProfileKeepsThem) {
   EXPECT_EQ(fitted.gpu.capacity_bytes, truth.gpu.capacity_bytes);
 
   const Step gather = collective(Action::all_gather, MeshAxis::shard, 28e9);
-  EXPECT_NEAR(step_seconds(gather, {.shards = 4}, fitted), 0.3, 0.01);
+  EXPECT_NEAR(seconds_of_step(gather, {.shards = 4}, fitted), 0.3, 0.01);
   // A link that was not measured is priced as before.
   fitted.gpu.link = truth.gpu.link = find_link("pcie4", "");
-  EXPECT_EQ(step_seconds(gather, {.shards = 4}, fitted), step_seconds(gather, {.shards = 4}, truth));
+  EXPECT_EQ(seconds_of_step(gather, {.shards = 4}, fitted), seconds_of_step(gather, {.shards = 4}, truth));
 }
 
 TEST(Calibration, TakesTheSlowerRankInATypicalRound) {

@@ -63,7 +63,7 @@ Tensor run_experts(const Pass& pass, const Operator& op, const OperatorModules& 
   shares = eager::softmax(shares, DType::fp32);
   shares = eager::gather(shares, pass.tokens() * op.experts.per_token);
   shares = eager::saving_input(shares);
-  if (pass.process.job.model->family != "mixtral") shares = eager::to(shares, router_dtype);
+  if (!pass.process.behaviour.dialect.has_mixtral_experts) shares = eager::to(shares, router_dtype);
   return pass.process.behaviour.has(Trait::is_version_5) ? fused_experts(pass, op, modules[1].base, x, shares)
                                                          : looped_experts(pass, op, modules, x, shares);
 }

@@ -60,6 +60,12 @@ void Fsdp::begin_micro_batch(bool is_last) {
 }
 
 // The host issues a gather while the GPU is still on the unit before.
+Tensor Fsdp::make_gather_input(const Unit& unit) {
+  const bool is_cast = master_dtype_ != behaviour_.weight_dtype && unit.trainable_elements > 0;
+  return engine_.empty_on(Stream::copy, offloads_ || is_cast ? unit.whole_bytes / shard_ranks_ : 0, DType::byte,
+                          MemoryKind::staging);
+}
+
 StepId Fsdp::start_all_gather(const Unit& unit) {
   eager::Recorder& recorder = engine_.recorder;
   StepId step = earlier_compute_;

@@ -59,9 +59,7 @@ class Fsdp1 final : public Fsdp {
       engine_.recorder.synchronize(unfinished_frees_.front());
       unfinished_frees_.pop_front();
     }
-    const bool is_cast = master_dtype_ != behaviour_.weight_dtype && unit.trainable_elements > 0;
-    const Tensor input = engine_.empty_on(Stream::copy, offloads_ || is_cast ? unit.whole_bytes / shard_ranks_ : 0,
-                                          DType::byte, MemoryKind::staging);
+    const Tensor input = make_gather_input(unit);
     input.record_stream();
     // On one rank FSDP falls back to NO_SHARD, and computes on the shard or its cast.
     unit.whole.push_back(

@@ -42,9 +42,7 @@ class Fsdp2 final : public Fsdp {
   void start_gather(Unit& unit) override {
     if (!unit.whole.empty() || unit.arriving) return;
     // The shards are brought over or cast into one buffer, and from there into their place in the flat one.
-    const bool is_cast = master_dtype_ != behaviour_.weight_dtype && unit.trainable_elements > 0;
-    const Tensor input = engine_.empty_on(Stream::copy, offloads_ || is_cast ? unit.whole_bytes / shard_ranks_ : 0,
-                                          DType::byte, MemoryKind::staging);
+    const Tensor input = make_gather_input(unit);
     unit.arriving = engine_.empty_on(Stream::copy, unit.whole_bytes, DType::byte, MemoryKind::communication);
     unit.gather = start_all_gather(unit);
   }

@@ -17,7 +17,7 @@ class Replicated final : public Wrapper {
       : process_(process),
         engine_(process.engine),
         is_ddp_(process.strategy.sharding == Sharding::ddp && process.ranks() > 1),
-        replicas_(data_parallel_replicas(process.job, process.strategy)),
+        replicas_(nn_data_parallel_gpus(process.job, process.strategy)),
         updates_in_backward_(updates_in_hooks(process.strategy.optimizer) ||
                              process.behaviour.is_on(Setting::optimizer_in_backward)),
         optimizer_place_(process.strategy.offload.optimizer ? Place::host : Place::device) {}

@@ -67,7 +67,7 @@ class Zero3 final : public Wrapper {
   // Stock F.linear saves a transposed view, which outlives the release. GPT-2's Conv1D saves the parameter itself.
   Tensor saved_with(const Weight& weight) override {
     const bool is_replaced = behaviour_.is_on(Setting::zero_init) || behaviour_.has(Trait::always_replaces_linear);
-    const bool is_conv1d = process_.job.model->family == "gpt2" && !weight.is_adapter && weight.block > 0 &&
+    const bool is_conv1d = behaviour_.dialect.has_conv1d && !weight.is_adapter && weight.block > 0 &&
                            weight.block + 1 < process_.job.model->blocks.size();
     return is_replaced || is_conv1d ? Tensor() : coordinator_.gathered(weight);
   }

@@ -54,7 +54,7 @@ void Coordinator::start_gather(std::vector<Weight*> weights, StepId after) {
     // `ds_tensor.to(device)` returns only once the shard has arrived.
     Cost& cost = recorder.cost_of(fetch.step);
     cost.interpreter_seconds +=
-        step_seconds({.action = Action::copy, .lane = Lane::to_device, .cost = cost}, {}, process_.job.cluster);
+        seconds_of_step({.action = Action::copy, .lane = Lane::to_device, .cost = cost}, {}, process_.job.cluster);
   }
   if (ranks > 1)
     fetch.step =

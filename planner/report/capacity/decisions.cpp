@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "planner/cli/training_flags.h"
+#include "planner/question/training_flags.h"
 #include "planner/report/capacity/ownership.h"
 #include "support/units.h"
 

@@ -9,8 +9,8 @@
 
 #include "hw_profiles/this_machine.h"
 #include "planner/answer/findings.h"
-#include "planner/cli/training_flags.h"
 #include "planner/hf/hf_stack.h"
+#include "planner/question/training_flags.h"
 #include "planner/report/capacity/ownership.h"
 #include "planner/search/search.h"
 #include "support/errors.h"
@@ -80,6 +80,9 @@ Resolved resolve_on_any_stack(Words words, Stack stack) {
     return {resolve(words)};
   } catch (const InputError& refusal) {
     words.insert(words.end(), {"--stack", name_of(stack == Stack::hf ? Stack::native : Stack::hf)});
+    if (std::ranges::any_of(
+            words, [](const std::string& word) { return word.starts_with("--tp") || word.starts_with("--pp"); }))
+      words.insert(words.end(), {"--tp", "1", "--pp", "1"});
     try {
       return {resolve(words), refusal.what()};
     } catch (const InputError& other) {

@@ -6,7 +6,7 @@
 #include <bit>
 
 #include "hw_profiles/this_machine.h"
-#include "planner/cli/cluster_flags.h"
+#include "planner/question/cluster_flags.h"
 #include "planner/report/capacity/quantities.h"
 #include "planner/report/page/escaping.h"
 #include "support/errors.h"

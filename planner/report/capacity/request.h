@@ -4,8 +4,8 @@
 #include <map>
 #include <optional>
 
-#include "planner/cli/report_flags.h"
 #include "planner/job/job.h"
+#include "planner/question/report_flags.h"
 #include "support/files.h"
 
 namespace headroom::report {

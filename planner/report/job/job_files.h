@@ -2,7 +2,7 @@
 #pragma once
 
 #include "planner/answer/answer.h"
-#include "planner/cli/report_flags.h"
+#include "planner/question/report_flags.h"
 #include "support/json.h"
 
 namespace headroom {

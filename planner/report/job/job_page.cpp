@@ -27,17 +27,18 @@ Facts main_figures(const Answer& answer) {
   const Job& job = answer.job;
   const Prediction& prediction = answer.prediction;
   const std::optional<int64_t>& ram_bytes = job.cluster.host_ram_bytes;
-  Facts facts{{{"Model", format_count(job.model->parameter_count()),
-                prediction.strategy.tuning == Tuning::full
-                    ? "parameters"
-                    : fmt::format("parameters, {} trained", format_count(answer.trainable_parameters))},
-               {"An update", format_plural(job.workload.global_batch, "sample"),
-                fmt::format("of {} tokens{}", job.workload.seq_len,
-                            prediction.can_run() ? ", in " + format_duration(prediction.step_seconds) : "")},
-               {job.cluster.is_cpu() ? "Each device" : "Each GPU", format_bytes(prediction.gpu.peak_used_bytes()),
-                "of " + format_bytes(job.cluster.gpu.capacity_bytes)},
-               {"Host RAM", format_bytes(prediction.host.peak_bytes),
-                ram_bytes ? "of " + format_bytes(*ram_bytes) : "not judged"}}};
+  Facts facts{
+      {{"Model", format_count(job.model->parameter_count()),
+        prediction.strategy.tuning == Tuning::full
+            ? "parameters"
+            : fmt::format("parameters, {} trained", format_count(answer.trainable_parameters))},
+       {"An update", format_plural(job.workload.global_batch, "sample"),
+        fmt::format("of {} tokens{}", job.workload.seq_len,
+                    prediction.can_run() ? ", in " + format_duration(prediction.step_seconds) : "")},
+       {fmt::format("{} {}", prediction.stages.empty() ? "Each" : "Fullest", job.cluster.is_cpu() ? "device" : "GPU"),
+        format_bytes(prediction.gpu.peak_used_bytes()), "of " + format_bytes(job.cluster.gpu.capacity_bytes)},
+       {"Host RAM", format_bytes(prediction.host.peak_bytes),
+        ram_bytes ? "of " + format_bytes(*ram_bytes) : "not judged"}}};
   if (!prediction.can_run()) return facts;
   const Range speed = tokens_per_second(job, prediction);
   facts.items.push_back({"Predicted tokens/s", format_figure(speed.expected),
@@ -109,7 +110,8 @@ void add_advice(const Answer& answer, std::vector<Part>& parts) {
   }
   if (!findings.items.empty())
     parts.insert(parts.end(), {Heading{answer.prediction.can_run() ? "Notes" : "Why"}, findings});
-  Table changes{.columns = {"Change", "Verdict", "Each GPU", "Host RAM", "An update"}};
+  Table changes{.columns = {"Change", "Verdict", answer.prediction.stages.empty() ? "Each GPU" : "Fullest GPU",
+                            "Host RAM", "An update"}};
   for (const Change& change : answer.changes) {
     const Prediction& after = change.prediction;
     changes.rows.push_back({{{change.flags},

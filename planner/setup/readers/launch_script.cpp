@@ -6,6 +6,7 @@
 #include "planner/setup/readers/readers.h"
 #include "planner/setup/readers/shell.h"
 #include "support/errors.h"
+#include "support/units.h"
 
 namespace headroom::setup {
 namespace {
@@ -18,7 +19,18 @@ bool is_option(const Word& word) {
 constexpr std::string_view kSwitches =
     "standalone no_python run_path use_env m module no_local_rank no_ssh no_ssh_check force_multi save_pid "
     "bind_cores_to_rank elastic_training multi_gpu cpu tpu use_deepspeed use_fsdp use_megatron_lm same_network debug "
-    "quiet q enable_cpu_affinity downcast_bf16 u O B exclusive";
+    "quiet q enable_cpu_affinity downcast_bf16 u O B exclusive dynamo_use_dynamic dynamo_use_fullgraph "
+    "dynamo_use_regional_compilation use_parallelism_config virtual_local_rank";
+
+// --gres is a list, as in gpu:a100:2,lscratch:200. Empty where it has no GPU.
+std::string gpu_resource_in(std::string_view list) {
+  int64_t gpus = 0;
+  for (const std::string_view entry : split(list, ',')) {
+    if (entry == "gpu" || entry.starts_with("gpu:"))
+      gpus += parse_number<int64_t>(entry.substr(entry.rfind(':') + 1), 0, INT32_MAX).value_or(1);
+  }
+  return gpus == 0 ? "" : fmt::format("gpu:{}", gpus);
+}
 
 std::string option_name(std::string_view text) {
   text = text.substr(0, text.find('='));
@@ -207,7 +219,8 @@ class LaunchReader {
       return;
     }
     auto [name, fact] = read_option(words, index, /*is_of_script=*/false);
-    if (fact.is_known) facts_.add("slurm." + name, std::move(fact));
+    if (name == "gres") fact.value = gpu_resource_in(fact.value);
+    if (fact.is_known && !(name == "gres" && fact.value.empty())) facts_.add("slurm." + name, std::move(fact));
   }
 
   void read_srun(const std::vector<Word>& words) {
@@ -217,6 +230,7 @@ class LaunchReader {
 
   // #SBATCH lines, and our own `# headroom: FLAGS`. Returns the variables that Slurm would set.
   std::map<std::string, std::string> read_directives() {
+    bool is_past_directives = false;
     for (const auto& [line, offset] : lines_of(document_)) {
       constexpr std::string_view kOurs = "# headroom:";
       const Span whole{offset, offset + line.size()};
@@ -224,7 +238,9 @@ class LaunchReader {
         facts_.add("launch.flags",
                    fact_at(document_, Syntax::shell, std::string(kOurs), std::string(line.substr(kOurs.size())),
                            {offset + kOurs.size(), whole.end}, whole));
-      if (!line.starts_with("#SBATCH")) continue;
+      // sbatch stops reading at the first command.
+      is_past_directives = is_past_directives || (!trim(line).empty() && !trim(line).starts_with('#'));
+      if (is_past_directives || !line.starts_with("#SBATCH")) continue;
       const std::string spaced = replace_all(std::string(line.substr(0, line.find('#', 1))), "\t", " ");
       std::vector<Word> words;
       for (const std::string_view word : split(spaced, ' ')) {
@@ -245,6 +261,10 @@ class LaunchReader {
     const std::vector<Word>& words = command.words;
     add_variables(command);
     note_cuts(command);
+    for (const Word& word : std::span(words).first(launch.first)) {
+      if (is_among(word.text, "srun mpirun mpiexec"))
+        facts_.add("launch.tasks", fact_of(word.text, word, word.span.begin));
+    }
     if (words[launch.first].is_conditional)
       throw InputError(fmt::format("{}:{}: the launcher depends on a branch; check the command that runs, in quotes",
                                    document_.path.string(), document_.line_at(words[launch.first].span.begin)));

@@ -269,9 +269,10 @@ class StrategyChange {
     }
     switch (setting) {
       case Setting::expandable_segments:
-        return editor_.set_variable(
-            editor_.has("env.PYTORCH_ALLOC_CONF") ? "PYTORCH_ALLOC_CONF" : "PYTORCH_CUDA_ALLOC_CONF",
-            allocator_options(after_.settings));
+        return editor_.set_variable(editor_.has("env.PYTORCH_ALLOC_CONF") && !editor_.has("env.PYTORCH_CUDA_ALLOC_CONF")
+                                        ? "PYTORCH_ALLOC_CONF"
+                                        : "PYTORCH_CUDA_ALLOC_CONF",
+                                    allocator_options(after_.settings));
       case Setting::zero_init:
         return build_arguments_first(editor_);
       case Setting::load_dtype:

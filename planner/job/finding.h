@@ -1,4 +1,4 @@
-// What the hardware, the model or a stated setting rules out, whatever the memory.
+// What is found wrong with a set-up, and where in the user's files.
 #pragma once
 
 #include <string>
@@ -29,13 +29,10 @@ struct Finding {
   Origin origin;
 };
 
-// Empty where the set-up can run.
-std::vector<Finding> obstacles(const Job& job, const Strategy& strategy);
-
-// Whether a sequence past the model's positions cannot run at all.
-bool has_position_limit(const Job& job, const Strategy& strategy);
-
-// The fastest kernel that this device runs for this model.
-Attention best_attention(const Job& job, const Strategy& strategy);
+// Whether a sequence past the model's positions cannot run at all. transformers recomputes dynamic RoPE as it goes,
+// which our runtime does not.
+inline bool has_position_limit(const Job& job, const Strategy& strategy) {
+  return job.model->max_positions_is_hard && (strategy.stack == Stack::native || !job.model->rope);
+}
 
 }  // namespace headroom

@@ -1,14 +1,14 @@
-#include "planner/cli/flags.h"
+#include "planner/question/flags.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
-#include <charconv>
 
-#include "planner/cli/report_options.h"
+#include "planner/question/report_options.h"
 #include "planner/setup/readers/shell.h"
 #include "support/errors.h"
+#include "support/units.h"
 
 namespace headroom {
 namespace {
@@ -18,21 +18,18 @@ template <typename Number, typename Target>
 void add_number(CLI::App& app, const std::string& names, Target& target, Number least, Number most,
                 const std::string& help) {
   const auto store = [&target, least, most, flag = names.substr(0, names.find(','))](const std::string& text) {
-    Number value{};
-    const char* const end = std::to_address(text.end());
-    const auto [rest, error] = std::from_chars(text.data(), end, value);
-    const bool is_in_range = value >= least && value <= most;
-    if (error != std::errc() || rest != end || !is_in_range) {
+    const std::optional<Number> value = parse_number(text, least, most);
+    if (!value) {
       throw InputError(fmt::format("{}: '{}' must be a {}number from {} to {}", flag, text,
                                    std::is_integral_v<Number> ? "whole " : "", least, most));
     }
-    target = value;
+    target = *value;
   };
   app.add_option_function<std::string>(names, store, help)->type_name(std::is_integral_v<Number> ? "N" : "X");
 }
 
 template <typename Enum>
-std::string choices_of() {
+std::string listed_names() {
   return fmt::format("{}", fmt::join(names_of(Enum{}), ", "));
 }
 
@@ -60,7 +57,7 @@ void add_hardware_flags(CLI::App& app, HardwareFlags& flags) {
   app.add_option("--gpu-memory", flags.gpu_memory, "Usable memory of each GPU, as in 24GiB");
   app.add_option("--host-ram", flags.host_ram, "RAM of each node, as in 256GB");
   app.add_option("--margin", flags.margin, "Of each GPU, to leave free, as in 10% or 4GiB [2% on the native stack]");
-  app.add_option("--device", flags.device, choices_of<DeviceKind>());
+  app.add_option("--device", flags.device, listed_names<DeviceKind>());
   app.add_option("--link", flags.link, "Between a node's GPUs, as in nvlink3 or pcie4 [the card's]");
   app.add_option("--network", flags.network, "Between nodes, as in 400gbit [the usual for the card]");
 }
@@ -70,23 +67,23 @@ void add_strategy_flags(CLI::App& app, StrategyFlags& flags) {
   app.add_option("--stack", flags.stack,
                  "native (headroom's runtime), hf (Trainer), torch (a lean loop), megatron (Megatron-LM, nanotron) "
                  "[hf for fit, check and --emit, else native]");
-  app.add_option("--precision", flags.precision, choices_of<Precision>());
-  app.add_option("--sharding", flags.sharding, choices_of<Sharding>());
+  app.add_option("--precision", flags.precision, listed_names<Precision>());
+  app.add_option("--sharding", flags.sharding, listed_names<Sharding>());
   app.add_option("--offload", flags.offload, "none, or a list of optimizer, params, activations");
   app.add_option("--checkpointing", flags.checkpointing, "none, selective, full, or a number of layers");
-  app.add_option("--attention", flags.attention, choices_of<Attention>());
-  app.add_option("--loss", flags.loss, choices_of<Loss>());
+  app.add_option("--attention", flags.attention, listed_names<Attention>());
+  app.add_option("--loss", flags.loss, listed_names<Loss>());
   add_number<int64_t>(app, "--micro-batch,--per_device_train_batch_size", flags.micro_batch, 1, kLargestBatch,
                       "Samples on each GPU at once");
   add_number<int64_t>(app, "--grad-accum,--gradient_accumulation_steps", flags.grad_accum, 1, kLargestBatch,
                       "Micro-batches in one update");
-  app.add_option("--tuning", flags.tuning, choices_of<Tuning>());
+  app.add_option("--tuning", flags.tuning, listed_names<Tuning>());
   add_number<int64_t>(app, "--lora-rank,--lora_r", flags.lora_rank, 1, kHighestLoraRank, "[8]");
   add_number<double>(app, "--lora-alpha,--lora_alpha", flags.lora_alpha, 0, 1e9, "[8]");
   add_number<double>(app, "--lora-dropout,--lora_dropout", flags.lora_dropout, 0, 0.99, "[0]");
   app.add_option("--lora-targets,--lora_target_modules", flags.lora_targets,
                  "As in q_proj,v_proj, or all-linear [peft's for the family]");
-  app.add_option("--optimizer", flags.optimizer, choices_of<Optimizer>());
+  app.add_option("--optimizer", flags.optimizer, listed_names<Optimizer>());
   add_number<int64_t>(app, "--tp", flags.tensor_degree, 1, kMostGpus, "Tensor parallelism: GPUs that share each layer");
   add_number<int64_t>(app, "--pp", flags.pipeline_degree, 1, kMostStages, "Pipeline parallelism: stages");
   app.add_option("--stage-layers", flags.stage_layers, "Layers in each stage, as in 11,11,10 [balanced]");
@@ -115,7 +112,7 @@ void add_train_flags(CLI::App& app, TrainFlags& flags) {
   add_number<int64_t>(app, "--steps,--max_steps", flags.steps, 1, kMostSteps, "Updates; overrides --epochs");
   add_number<double>(app, "--epochs,--num_train_epochs", flags.epochs, 1e-6, 1e6, "Passes over the data [3]");
   add_number<double>(app, "--lr,--learning_rate", values.lr, 0, 1e3, "Peak learning rate [5e-5]");
-  app.add_option("--lr-schedule,--lr_scheduler_type", flags.lr_schedule, choices_of<LrSchedule>() + " [linear]");
+  app.add_option("--lr-schedule,--lr_scheduler_type", flags.lr_schedule, listed_names<LrSchedule>() + " [linear]");
   add_number<double>(app, "--warmup,--warmup_steps,--warmup_ratio", flags.warmup, 0, kMostSteps,
                      "Updates, or below 1 a share of them [0]");
   add_number<double>(app, "--weight-decay,--weight_decay", values.weight_decay, 0, 1e3,
@@ -200,25 +197,28 @@ void add_export_flags(CLI::App& app, Flags& flags) {
   app.add_flag("--json", flags.json, "Print one JSON object");
 }
 
-[[noreturn]] void reject_unknown(const CLI::App& app, const std::string& word) {
+std::vector<std::string> words_of(const CLI::App& app) {
   std::vector<std::string> known;
   for (const CLI::App* command : app.get_subcommands({})) known.push_back(command->get_name());
   for (const CLI::Option* option : app.get_options()) {
     for (const std::string& name : option->get_lnames()) known.push_back("--" + name);
   }
+  return known;
+}
+
+[[noreturn]] void reject_unknown(const CLI::App& app, const std::string& word) {
   const std::string command = app.get_parent() == nullptr ? "headroom" : "headroom " + app.get_name();
-  const std::string nearest = suggestion(word.substr(0, word.find('=')), known);
+  const std::string nearest = suggestion(word.substr(0, word.find('=')), words_of(app));
   throw InputError(fmt::format("`{}` does not take '{}'{}", command, word,
                                nearest.empty() ? fmt::format("; see `{} --help`", command) : nearest));
 }
 
-}  // namespace
-
-std::optional<Flags> parse_flags(std::vector<std::string> words) {
-  Flags flags;
-  CLI::App app("Tells whether a fine-tuning job fits in memory, finds the fastest plan that does, and trains with it.",
-               "headroom");
-  app.set_version_flag("--version", "headroom " HEADROOM_VERSION);
+void add_commands(CLI::App& app, Flags& flags) {
+  app.name("headroom")
+      ->description(
+          "Tells whether a fine-tuning job fits in memory, finds the fastest plan that does, and trains with it.");
+  app.footer("Example:\n  headroom plan --model llama-7b --gpu a100-80gb --gpus 8 --seq-len 2048");
+  app.add_flag("--version")->description("Print the version, the LibTorch and the devices found");
   app.allow_extras()->require_subcommand(0, 1);
   // A flag given again wins, so that a suggested change can simply be added to a command.
   app.option_defaults()->take_last();
@@ -227,7 +227,7 @@ std::optional<Flags> parse_flags(std::vector<std::string> words) {
                                const std::string& example) -> CLI::App& {
     CLI::App& added = *app.add_subcommand(name, help);
     added.parse_complete_callback([&flags, command] { flags.command = command; });
-    added.footer(fmt::format("Example:\n  headroom {} {}", name, example));
+    added.footer(std::string(trim(fmt::format("Example:\n  headroom {} {}", name, example))));
     if (command > Command::report) return added;
     add_job_flags(added, flags);
     add_hardware_flags(added, flags.hardware);
@@ -261,7 +261,28 @@ std::optional<Flags> parse_flags(std::vector<std::string> words) {
                             &add_command(Command::gpus, "gpus", "List the built-in GPUs", "--json")}) {
     command->add_flag("--json", flags.json, "Print one JSON object");
   }
+  add_command(Command::build_runtime, "build-runtime", "Build what `train` needs, against the active PyTorch", "");
+  CLI::App& completion =
+      add_command(Command::completion, "completion", "Print what makes a shell complete commands, flags and names",
+                  "bash >> ~/.bashrc");
+  completion.add_option("shell", flags.shell, "bash, zsh or fish")->required();
+  completion.add_option("--line", flags.typed_line, "List what may follow this, as the shell asks");
+}
 
+}  // namespace
+
+std::vector<std::string> words_after(const std::string& command) {
+  Flags unused;
+  CLI::App app;
+  add_commands(app, unused);
+  const auto named = app.get_subcommands([&command](const CLI::App* known) { return known->get_name() == command; });
+  return words_of(named.empty() ? app : *named.front());
+}
+
+std::optional<Flags> parse_flags(std::vector<std::string> words) {
+  Flags flags;
+  CLI::App app;
+  add_commands(app, flags);
   try {
     std::ranges::reverse(words);
     app.parse(words);
@@ -271,6 +292,7 @@ std::optional<Flags> parse_flags(std::vector<std::string> words) {
   } catch (const CLI::ParseError& error) {
     throw InputError(error.what());
   }
+  if (app.count("--version") > 0) return Flags{.command = Command::version};
   const std::vector<CLI::App*> chosen = app.get_subcommands();
   if (!app.remaining().empty()) reject_unknown(app, app.remaining().front());
   if (chosen.empty()) throw InputError("name a command\n\n" + app.help());

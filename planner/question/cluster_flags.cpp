@@ -1,4 +1,4 @@
-#include "planner/cli/cluster_flags.h"
+#include "planner/question/cluster_flags.h"
 
 #include <fmt/format.h>
 

@@ -6,12 +6,26 @@
 #include <string>
 #include <vector>
 
-#include "planner/cli/report_flags.h"
 #include "planner/launch/run_spec.h"
+#include "planner/question/report_flags.h"
 
 namespace headroom {
 
-enum class Command : uint8_t { fit, check, plan, train, report, calibrate, export_model, download, models, gpus };
+enum class Command : uint8_t {
+  fit,
+  check,
+  plan,
+  train,
+  report,
+  calibrate,
+  export_model,
+  download,
+  models,
+  gpus,
+  build_runtime,
+  completion,
+  version
+};
 
 struct HardwareFlags {
   std::optional<std::string> device;
@@ -88,6 +102,8 @@ struct Flags {
   std::optional<std::string> largest;
   std::optional<double> max_grad_norm;
   std::optional<std::string> dtype;
+  std::string shell;
+  std::optional<std::string> typed_line;  // to complete
   std::string allowed;
   std::optional<double> tokens;
   int64_t calibration_rounds = 7;
@@ -99,7 +115,10 @@ struct Flags {
   ReportFlags report;
 };
 
-// Empty after printing help or the version. Throws InputError.
+// The long flags of a command, or the commands where that is none.
+std::vector<std::string> words_after(const std::string& command);
+
+// Empty after printing help. Throws InputError.
 std::optional<Flags> parse_flags(std::vector<std::string> words);
 
 // Splits flags that were given as one text.

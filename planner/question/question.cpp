@@ -1,36 +1,24 @@
-#include "planner/cli/question.h"
+#include "planner/question/question.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
-#include <charconv>
 #include <nlohmann/json.hpp>
 
 #include "data/batches.h"
 #include "models/families/families.h"
-#include "planner/answer/answer_json.h"
-#include "planner/answer/text.h"
-#include "planner/cli/cluster_flags.h"
-#include "planner/job/model_parallelism.h"
 #include "planner/job/plan_file.h"
-#include "planner/megatron/rules.h"
+#include "planner/question/cluster_flags.h"
+#include "planner/stacks/stacks.h"
 #include "support/errors.h"
 #include "support/units.h"
 
 namespace headroom {
 namespace {
 
-std::optional<int64_t> whole_number(const std::string& text, int64_t least, int64_t most) {
-  int64_t value = 0;
-  const char* const end = std::to_address(text.end());
-  const auto [rest, error] = std::from_chars(text.data(), end, value);
-  return error == std::errc() && rest == end && value >= least && value <= most ? std::optional(value) : std::nullopt;
-}
-
 int64_t read_checkpointing(const std::string& text, const Model& model) {
   if (lowercase(text) == "none") return 0;
   if (lowercase(text) == "full" || lowercase(text) == "selective") return model.layers;
-  if (const std::optional<int64_t> layers = whole_number(text, 0, model.layers)) return *layers;
+  if (const std::optional<int64_t> layers = parse_number<int64_t>(text, 0, model.layers)) return *layers;
   throw InputError(
       fmt::format("--checkpointing: '{}' must be none, selective, full, or a number of layers up to the model's {}",
                   text, model.layers));
@@ -44,7 +32,7 @@ void read_degrees(const StrategyFlags& flags, Choices& choices) {
   if (flags.stage_layers || choices.degrees().pipeline != before.pipeline) choices.stage_layers.clear();
   const std::string list = flags.stage_layers.value_or("");
   for (const std::string_view count : split(list, ',')) {
-    const std::optional<int64_t> layers = whole_number(std::string(count), 1, kMostLayers);
+    const std::optional<int64_t> layers = parse_number<int64_t>(count, 1, kMostLayers);
     if (!layers || std::ssize(choices.stage_layers) == kMostStages)
       throw InputError(
           fmt::format("--stage-layers: '{}' must be up to {} numbers of layers, as in 11,11,10", list, kMostStages));
@@ -53,46 +41,6 @@ void read_degrees(const StrategyFlags& flags, Choices& choices) {
   if (!choices.stage_layers.empty() && !flags.pipeline_degree)
     choices.pipeline_stages = std::ssize(choices.stage_layers);
   if (choices.degrees() != before) choices.grad_accum.reset();
-}
-
-// The planner knows more than the runtime can do.
-void check_stack_has(const Choices& choices, const Job& job) {
-  const auto reject_if = [&choices](bool is_lacking, const char* flag, const std::string& value) {
-    if (!is_lacking) return;
-    throw InputError(fmt::format(
-        "{}: '{}' is not supported by the {} stack; --stack hf has it{}", flag, value, name_of(choices.stack),
-        choices.stack == Stack::native ? ", and `headroom plan --emit FOLDER` writes the files for Trainer" : ""));
-  };
-  const Sharding sharding = choices.sharding.value_or(Sharding::none);
-  if (const std::string cause = why_not_parallel(job, choices); !cause.empty()) throw InputError(cause);
-  if (choices.stack == Stack::megatron) {
-    if (const std::optional<megatron::Lack> lack = megatron::first_lack(job, choices))
-      reject_if(true, lack->flag, lack->value);
-  }
-  if (choices.stack == Stack::torch) reject_if(is_zero(sharding), "--sharding", name_of(sharding));
-  if (choices.stack != Stack::native) return;
-  if (!job.model->why_not_native.empty()) {
-    throw InputError(
-        fmt::format("the native stack cannot train this model: {}; --stack hf plans for it, and `headroom plan --emit "
-                    "FOLDER` writes the files for Trainer",
-                    job.model->why_not_native));
-  }
-  const Precision precision = choices.precision.value_or(Precision::fp32);
-  const Optimizer optimizer = choices.optimizer;
-  reject_if(is_amp(precision), "--precision", name_of(precision));
-  reject_if(choices.checkpointing_is_selective, "--checkpointing", "selective");
-  reject_if(choices.loss == Loss::fused, "--loss", "fused");
-  reject_if(choices.tuning == Tuning::qlora, "--tuning", "qlora");
-  reject_if(choices.tuning == Tuning::lora && std::ranges::count(split(choices.lora.targets, ','), "lm_head") > 0,
-            "--lora-targets", "lm_head");
-  reject_if(
-      optimizer == Optimizer::adamw_8bit || optimizer == Optimizer::paged_adamw || optimizer == Optimizer::adalomo,
-      "--optimizer", name_of(optimizer));
-  const int64_t all_ranks = data_ranks(job, choices.degrees());
-  if (const int64_t ranks = choices.shard_ranks.value_or(0); ranks > 0 && all_ranks % ranks != 0) {
-    throw InputError(fmt::format("--set shard_group: {} does not divide the {} {}", ranks, all_ranks,
-                                 all_ranks == job.cluster.gpus ? "GPUs" : "copies of the model"));
-  }
 }
 
 // Counts of layers name their kinds of offload too, unless --offload does.
@@ -218,9 +166,11 @@ void imply_global_batch(Question& question, bool searches) {
     const int64_t micro_batch = choices.stack == Stack::hf ? kTrainerMicroBatch : 1;
     if (!choices.micro_batch && question.largest != Dimension::batch)
       question.assumptions.push_back(fmt::format("--micro-batch {}", micro_batch));
-    if (!choices.grad_accum) question.assumptions.emplace_back("--grad-accum 1");
+    // Fewer would leave a pipeline part empty, and its memory too low.
+    const int64_t grad_accum = choices.degrees().pipeline;
+    if (!choices.grad_accum) question.assumptions.push_back(fmt::format("--grad-accum {}", grad_accum));
     choices.micro_batch = choices.micro_batch.value_or(question.largest == Dimension::batch ? 1 : micro_batch);
-    choices.grad_accum = choices.grad_accum.value_or(1);
+    choices.grad_accum = choices.grad_accum.value_or(grad_accum);
   }
   const int64_t samples = implied_global_batch(question.choices, question.job.cluster.gpus, question.samples_in_data);
   if (samples > kLargestBatch) {
@@ -270,7 +220,13 @@ Question resolve_question(Flags flags) {
     throw InputError(
         fmt::format("--stack: `train` runs the native stack, and only `fit` and `plan` take {}", name_of(stack)));
   read_choices(flags.strategy, *job.model, question.choices);
-  check_stack_has(question.choices, job);
+  Choices& choices = question.choices;
+  // A plan whose degrees took every GPU had nothing to shard.
+  const bool was_split = plan && plan->choices.degrees().ranks() == plan->gpus && plan->gpus > 1;
+  if (was_split && !flags.strategy.sharding && choices.sharding == Sharding::none &&
+      data_ranks(job, choices.degrees()) > 1)
+    choices.sharding = Sharding::zero1;
+  check_stack_has(job, choices);
   question.allowed = parse_allowed(flags.allowed);
   if (flags.largest) question.largest = parse_name<Dimension>(*flags.largest, "--max");
 
@@ -305,20 +261,6 @@ Answer ask(Question question, bool searches) {
                                    : (searches ? answer_plan : answer_fit)(job, question.choices);
   answer.assumptions.insert(answer.assumptions.begin(), question.assumptions.begin(), question.assumptions.end());
   return answer;
-}
-
-bool uses_colour() { return isatty(STDOUT_FILENO) != 0 && !environment_variable("NO_COLOR"); }
-
-int print_answer(const Answer& answer, bool as_json) {
-  fmt::print("{}", as_json ? format_json(answer_to_json(answer)) : format_answer(answer, uses_colour()));
-  return answer.prediction.can_run() ? kExitDone : kExitDoesNotFit;
-}
-
-int print_comparison(const Answer& first, const Answer& second, const std::string& flags, bool as_json) {
-  OrderedJson json = answer_to_json(first);
-  json["compare"] = answer_to_json(second);
-  fmt::print("{}", as_json ? format_json(json) : format_comparison(first, second, flags, uses_colour()));
-  return first.prediction.can_run() ? kExitDone : kExitDoesNotFit;
 }
 
 }  // namespace headroom

@@ -5,7 +5,7 @@
 
 #include "models/source.h"
 #include "planner/answer/answer.h"
-#include "planner/cli/flags.h"
+#include "planner/question/flags.h"
 #include "planner/search/allowed.h"
 
 namespace headroom {
@@ -29,12 +29,5 @@ void complete_workload(Question& question, bool searches);
 
 // Searches what the choices leave open, or else takes the defaults.
 Answer ask(Question question, bool searches);
-
-bool uses_colour();
-
-// Prints to standard output, and returns the exit status.
-int print_answer(const Answer& answer, bool as_json);
-// The status is the first set-up's.
-int print_comparison(const Answer& first, const Answer& second, const std::string& flags, bool as_json);
 
 }  // namespace headroom

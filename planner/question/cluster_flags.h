@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/cli/flags.h"
+#include "planner/question/flags.h"
 
 namespace headroom {
 

@@ -1,8 +1,8 @@
 // The flags that say how to train, as `train` and `plan` take them and as plan.json keeps them.
 #pragma once
 
-#include "planner/cli/question.h"
 #include "planner/launch/prepared_data.h"
+#include "planner/question/question.h"
 
 namespace headroom {
 

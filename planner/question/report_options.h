@@ -3,7 +3,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "planner/cli/report_flags.h"
+#include "planner/question/report_flags.h"
 #include "support/names.h"
 
 namespace headroom {

@@ -1,4 +1,4 @@
-#include "planner/cli/training_flags.h"
+#include "planner/question/training_flags.h"
 
 #include <cmath>
 #include <nlohmann/json.hpp>

@@ -1,0 +1,21 @@
+# headroom-runtime, on the target headroom_planner and the LibTorch in HEADROOM_TORCH_ROOT.
+include(cmake/LibTorch.cmake)
+if(NOT TARGET libtorch_cuda)
+  set(without_cuda "/cuda/")
+endif()
+add_layer(runtime EXCLUDE ${without_cuda} USES planner PUBLIC libtorch Threads::Threads)
+# By flag rather than by path, so that our kernels share the OpenMP library that LibTorch brings.
+target_compile_options(headroom_runtime PRIVATE -fopenmp)
+target_link_options(headroom_runtime INTERFACE -fopenmp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS runtime/kernels/*.cpp)
+set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "${HEADROOM_VECTORISING}")
+set_source_files_properties(runtime/collectives/gloo_backend.cpp PROPERTIES
+  COMPILE_OPTIONS "-isystem${PROJECT_SOURCE_DIR}/runtime/collectives/gloo_declarations")
+if(TARGET libtorch_cuda)
+  target_link_libraries(headroom_runtime PRIVATE libtorch_cuda)
+  target_compile_definitions(headroom_runtime PRIVATE HEADROOM_HAS_CUDA)
+endif()
+add_executable(headroom-runtime runtime/main.cpp)
+target_link_libraries(headroom-runtime PRIVATE headroom_runtime)
+# `headroom` reads this, to notice a LibTorch that has changed since.
+file(GENERATE OUTPUT "$<TARGET_FILE:headroom-runtime>.libtorch" CONTENT "${torch_version}\n${HEADROOM_TORCH_ROOT}\n")

@@ -1,0 +1,51 @@
+# Run at the end of an install, by cmake/Install.cmake: adds the libraries and headers that the installed files need.
+cmake_policy(VERSION 3.22)
+set(prefix "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
+
+file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "${program}" RESOLVED_DEPENDENCIES_VAR libraries CONFLICTING_DEPENDENCIES_PREFIX twice
+  PRE_EXCLUDE_REGEXES "^(ld-linux.*|lib(c|m|dl|rt|pthread))\\.so")
+foreach(name IN LISTS twice_FILENAMES)
+  list(GET twice_${name} 0 first)
+  list(APPEND libraries "${first}")
+endforeach()
+foreach(library IN LISTS libraries)
+  get_filename_component(name "${library}" NAME)
+  file(REAL_PATH "${library}" real)
+  file(INSTALL "${real}" DESTINATION "${CMAKE_INSTALL_PREFIX}/lib/headroom" RENAME "${name}" TYPE PROGRAM)
+  execute_process(COMMAND "${strip}" --strip-debug "${prefix}/lib/headroom/${name}" COMMAND_ERROR_IS_FATAL ANY)
+endforeach()
+
+# conda-forge's compiler adds a path of its own.
+file(RPATH_SET FILE "${prefix}/bin/headroom" NEW_RPATH "$ORIGIN/../lib/headroom")
+file(RPATH_SET FILE "${prefix}/lib/libheadroom.so" NEW_RPATH "$ORIGIN/headroom")
+
+# The headers that the runtime includes, from the planner and through it from Boost and nlohmann/json.
+file(GLOB_RECURSE sources "${source_folder}/runtime/*")
+set(includes "")
+foreach(source IN LISTS sources)
+  file(STRINGS "${source}" lines REGEX "^#include (\"|<nlohmann/)")
+  list(APPEND includes ${lines})
+endforeach()
+list(FILTER includes EXCLUDE REGEX "\"runtime/")
+list(REMOVE_DUPLICATES includes)
+list(JOIN includes "\n" text)
+file(WRITE "${binary_folder}/runtime_includes.cpp" "${text}\n")
+execute_process(COMMAND "${compiler}" -std=c++20 -M "-I${source_folder}" "-I${boost_folder}" "-I${json_folder}" runtime_includes.cpp
+  WORKING_DIRECTORY "${binary_folder}" OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
+string(REPLACE "\\\n" "" listing "${listing}")
+separate_arguments(headers UNIX_COMMAND "${listing}")
+set(layer_folders support hub models hw_profiles data planner)
+list(TRANSFORM layer_folders PREPEND "${source_folder}/")
+foreach(header IN LISTS headers)
+  foreach(folder "${boost_folder}/boost" "${json_folder}/nlohmann" ${layer_folders})
+    cmake_path(IS_PREFIX folder "${header}" NORMALIZE is_inside)
+    if(is_inside)
+      cmake_path(GET folder PARENT_PATH root)
+      cmake_path(RELATIVE_PATH header BASE_DIRECTORY "${root}" OUTPUT_VARIABLE relative)
+      cmake_path(GET relative PARENT_PATH inner)
+      file(INSTALL "${header}" DESTINATION "${CMAKE_INSTALL_PREFIX}/${kit}/include/${inner}" MESSAGE_NEVER)
+    endif()
+  endforeach()
+endforeach()
+# Boost picks among these by the compiler.
+file(INSTALL "${boost_folder}/boost/config" DESTINATION "${CMAKE_INSTALL_PREFIX}/${kit}/include/boost" MESSAGE_NEVER)

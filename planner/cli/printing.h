@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "planner/answer/answer.h"
+
+namespace headroom {
+
+bool uses_colour();
+
+// Prints to standard output, and returns the exit status.
+int print_answer(const Answer& answer, bool as_json);
+// The status is the first set-up's.
+int print_comparison(const Answer& first, const Answer& second, const std::string& flags, bool as_json);
+
+}  // namespace headroom

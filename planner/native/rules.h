@@ -1,0 +1,19 @@
+// What our runtime can do, which is less than the planner knows of, and its defaults.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/job/choices.h"
+#include "planner/job/finding.h"
+
+namespace headroom::native {
+
+void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
+std::optional<Lack> first_lack(const Job& job, const Choices& choices);
+std::string why_attention_cannot_run(Attention kernel, const Job& job, const Strategy& strategy);
+Attention best_attention(const Job& job, const Strategy& strategy);
+void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding>& found);
+
+}  // namespace headroom::native

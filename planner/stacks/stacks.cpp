@@ -1,0 +1,91 @@
+#include "planner/stacks/stacks.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "planner/hf/hf_stack.h"
+#include "planner/hf/rules.h"
+#include "planner/job/model_parallelism.h"
+#include "planner/megatron/megatron_stack.h"
+#include "planner/megatron/rules.h"
+#include "planner/native/native_stack.h"
+#include "planner/native/rules.h"
+#include "support/errors.h"
+#include "support/units.h"
+
+namespace headroom {
+
+const StackRules& rules_of(Stack stack) {
+  constexpr StackRules kPyTorch{
+      hf::lower,          hf::take_defaults, hf::first_lack,      hf::why_attention_cannot_run,
+      hf::best_attention, hf::add_obstacles, hf::assumed_settings};
+  static constexpr std::array kRules = {
+      StackRules{lower_native, native::take_defaults, native::first_lack, native::why_attention_cannot_run,
+                 native::best_attention, native::add_obstacles, nullptr},
+      kPyTorch, kPyTorch,
+      StackRules{megatron::lower, megatron::take_defaults, megatron::first_lack, hf::why_attention_cannot_run,
+                 megatron::best_attention, nullptr, megatron::assumed_settings}};
+  static_assert(kRules.size() == kCountOf<Stack>);
+  return kRules.at(static_cast<size_t>(stack));
+}
+
+Strategy with_defaults(const Job& job, const Choices& choices) {
+  const bool is_native = choices.stack == Stack::native;
+  const Degrees degrees = choices.degrees();
+  const int64_t samples = samples_per_rank(job, degrees);
+  Strategy strategy{
+      .stack = choices.stack,
+      .sharding = choices.sharding.value_or(data_ranks(job, degrees) > 1 ? Sharding::ddp : Sharding::none),
+      .offload = choices.offload.value_or(Offload{}),
+      .checkpointed_layers = choices.checkpointed_layers.value_or(0),
+      .loss = choices.loss.value_or(is_native ? Loss::chunked : Loss::plain),
+      .loss_chunk_tokens = choices.loss_chunk_tokens.value_or(kDefaultLossChunkTokens),
+      .prefetch_depth = choices.prefetch_depth.value_or(1),
+      .checkpointing_is_selective = choices.checkpointing_is_selective,
+      .tuning = choices.tuning,
+      .lora = choices.lora,
+      .optimizer = choices.optimizer,
+      .settings = choices.settings,
+      .shard_ranks = choices.shard_ranks.value_or(0),
+      .degrees = degrees};
+  if (degrees.pipeline > 1) {
+    strategy.stage_layers =
+        choices.stage_layers.empty() ? balanced_stages(job, degrees.pipeline, Balance::time) : choices.stage_layers;
+  }
+  rules_of(choices.stack).take_defaults(job, choices, strategy);
+  int64_t usual_micro_batch = choices.stack == Stack::hf ? std::min(kTrainerMicroBatch, samples) : 1;
+  if (forbids_accumulation(choices)) usual_micro_batch = samples;
+  const int64_t implied_micro_batch = choices.grad_accum ? ceil_div(samples, *choices.grad_accum) : usual_micro_batch;
+  strategy = with_micro_batch(job, strategy, choices.micro_batch.value_or(implied_micro_batch));
+  strategy.grad_accum = choices.grad_accum.value_or(strategy.grad_accum);
+  return strategy;
+}
+
+void check_stack_has(const Job& job, const Choices& choices) {
+  const bool is_native = choices.stack == Stack::native;
+  if (const std::string cause = why_not_parallel(job, choices); !cause.empty()) throw InputError(cause);
+  if (is_native && !job.model->why_not_native.empty()) {
+    throw InputError(
+        fmt::format("the native stack cannot train this model: {}; --stack hf plans for it, and `headroom plan --emit "
+                    "FOLDER` writes the files for Trainer",
+                    job.model->why_not_native));
+  }
+  if (const std::optional<Lack> lack = rules_of(choices.stack).first_lack(job, choices)) {
+    const bool is_split = choices.degrees().ranks() > 1;
+    const bool is_ours = is_split && job.model->why_not_native.empty() && !native::first_lack(job, choices);
+    throw InputError(fmt::format("{}: '{}' is not supported by the {} stack; --stack {} has it{}{}", lack->flag,
+                                 lack->value, name_of(choices.stack), is_ours ? "native" : "hf",
+                                 is_split && !is_ours ? " without --tp or --pp" : "",
+                                 is_native ? ", and `headroom plan --emit FOLDER` writes the files for Trainer" : ""));
+  }
+  const int64_t all_ranks = data_ranks(job, choices.degrees());
+  if (const int64_t ranks = choices.shard_ranks.value_or(0); ranks > 0 && all_ranks % ranks != 0) {
+    throw InputError(fmt::format("--set shard_group: {} does not divide the {}", ranks,
+                                 all_ranks == job.cluster.gpus ? fmt::format("{} GPUs", all_ranks)
+                                                               : format_plural(all_ranks, "data-parallel rank")));
+  }
+}
+
+}  // namespace headroom

@@ -1,0 +1,44 @@
+// All that the rest of the planner asks of a stack, and what follows from it for any of them.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "planner/job/choices.h"
+#include "planner/job/finding.h"
+#include "planner/schedule/schedule.h"
+
+namespace headroom {
+
+struct StackRules {
+  Schedule (*lower)(const Job&, const Strategy&);
+  // Of the precision, the attention and whatever else is the stack's own.
+  void (*take_defaults)(const Job&, const Choices&, Strategy&);
+  std::optional<Lack> (*first_lack)(const Job&, const Choices&);
+  // Empty where it can.
+  std::string (*why_attention_cannot_run)(Attention, const Job&, const Strategy&);
+  Attention (*best_attention)(const Job&, const Strategy&);
+  // These two may be null.
+  void (*add_obstacles)(const Job&, const Strategy&, std::vector<Finding>&);
+  std::vector<std::string> (*assumed_settings)(const Job&, const Strategy&);
+};
+const StackRules& rules_of(Stack stack);
+
+inline Schedule lower(const Job& job, const Strategy& strategy) {
+  return rules_of(strategy.stack).lower(job, strategy);
+}
+// The fastest kernel that this device runs for this model.
+inline Attention best_attention(const Job& job, const Strategy& strategy) {
+  return rules_of(strategy.stack).best_attention(job, strategy);
+}
+
+Strategy with_defaults(const Job& job, const Choices& choices);
+
+// Throws InputError for a choice that the stack does not have.
+void check_stack_has(const Job& job, const Choices& choices);
+
+// What the hardware, the model or a stated setting rules out, whatever the memory. Empty where the set-up can run.
+std::vector<Finding> obstacles(const Job& job, const Strategy& strategy);
+
+}  // namespace headroom
