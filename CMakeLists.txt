@@ -23,7 +23,6 @@ endif()
 include(cmake/Embed.cmake)
 include(cmake/Layers.cmake)
 
-find_package(Boost 1.74 REQUIRED CONFIG)
 find_package(CLI11 2.1 REQUIRED)
 find_package(Eigen3 3.4 REQUIRED CONFIG)
 find_package(fmt 8 REQUIRED)
@@ -31,10 +30,11 @@ find_package(nlohmann_json 3.11 REQUIRED)
 find_package(yaml-cpp REQUIRED)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-# Only their headers: the first two are loaded when a download needs them, and xxHash is compiled in.
+# Only their headers: the first two are loaded when a download needs them, and the others are compiled in.
 find_path(curl_INCLUDE_DIRS curl/curl.h REQUIRED)
 find_path(crypto_INCLUDE_DIRS openssl/evp.h REQUIRED)
 find_path(xxhash_INCLUDE_DIRS xxhash.h REQUIRED)
+find_path(boost_INCLUDE_DIRS boost/graph/adjacency_list.hpp REQUIRED)
 pkg_check_modules(pcre2 REQUIRED IMPORTED_TARGET libpcre2-8)
 pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 
@@ -46,11 +46,12 @@ add_layer(hub USES support PRIVATE fmt::fmt)
 add_layer(models USES hub PRIVATE fmt::fmt Eigen3::Eigen)
 add_layer(hw_profiles USES support PRIVATE fmt::fmt)
 add_layer(data USES support PRIVATE fmt::fmt PkgConfig::pcre2 PkgConfig::utf8proc Threads::Threads)
-add_layer(planner USES models hw_profiles data PUBLIC Boost::headers PRIVATE fmt::fmt CLI11::CLI11 Eigen3::Eigen ${YAML_CPP_LIBRARIES}
+add_layer(planner USES models hw_profiles data PRIVATE fmt::fmt CLI11::CLI11 Eigen3::Eigen ${YAML_CPP_LIBRARIES}
   PkgConfig::utf8proc Threads::Threads)
 
 target_include_directories(headroom_hub SYSTEM PRIVATE ${curl_INCLUDE_DIRS} ${crypto_INCLUDE_DIRS})
 target_include_directories(headroom_support SYSTEM PRIVATE ${xxhash_INCLUDE_DIRS})
+target_include_directories(headroom_planner SYSTEM PUBLIC ${boost_INCLUDE_DIRS})
 target_compile_definitions(headroom_support PUBLIC HEADROOM_VERSION="${PROJECT_VERSION}")
 if(HEADROOM_SANITIZERS)
   foreach(layer models data planner)

@@ -28,6 +28,11 @@ STRATEGIES = [
     "--sharding zero2 --checkpointing 1",
     "--sharding zero3 --offload optimizer,params,activations --checkpointing full",
 ]
+PARITY_CASES = [
+    *zip(["llama-3.2", "mistral", "qwen3", "gpt2"], STRATEGIES, strict=True),
+    ("qwen2", "--tp 2 --checkpointing 1"),
+    ("llama-1", "--pp 2"),
+]
 
 
 def check_parity(device: str, ranks: int, has_bf16: bool, folder: Path) -> bool:
@@ -38,7 +43,7 @@ def check_parity(device: str, ranks: int, has_bf16: bool, folder: Path) -> bool:
     data = write_lines(folder / "data.jsonl", samples)
     recipe = reference.Recipe(lr=1e-3)
     passed = []
-    for family, strategy in zip(["llama-3.2", "mistral", "qwen3", "gpt2"], STRATEGIES, strict=True):
+    for family, strategy in PARITY_CASES:
         model = reference.save_random_model(FAMILIES[family], folder / family)
         expected = reference.train_with_pytorch(model, samples, recipe)
         in_bf16 = reference.train_with_pytorch(model, samples, recipe, torch.bfloat16)

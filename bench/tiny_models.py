@@ -49,3 +49,31 @@ FAMILIES: dict[str, Json] = {
         "scale_attn_by_inverse_layer_idx": True,
     },
 }
+
+# By model_type, for holding memory against Trainer's.
+_SIZES: Json = {
+    "vocab_size": 601,
+    "hidden_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "pad_token_id": 0,
+}
+_WIDER_LLAMA = _SIZES | {"intermediate_size": 264, "num_key_value_heads": 2, "max_position_embeddings": 128}
+_WIDER_GPT: Json = {"vocab_size": 601, "n_embd": 96, "n_layer": 3, "n_head": 4, "n_positions": 128}
+TRAINER_FAMILIES: dict[str, Json] = {
+    "llama": _WIDER_LLAMA,
+    "mistral": _WIDER_LLAMA | {"sliding_window": 16},
+    "qwen2": _WIDER_LLAMA | {"tie_word_embeddings": True},
+    "qwen3": _WIDER_LLAMA | {"head_dim": 32},
+    "gpt2": _WIDER_GPT,
+    "gemma2": _WIDER_LLAMA | {"head_dim": 32, "sliding_window": 16},
+    "gemma3_text": _WIDER_LLAMA | {"head_dim": 32, "sliding_window": 16, "sliding_window_pattern": 3},
+    "phi3": _WIDER_LLAMA,
+    "gpt_neox": _SIZES | {"intermediate_size": 384},
+    "gptj": _WIDER_GPT | {"rotary_dim": 8},
+    "opt": _SIZES | {"ffn_dim": 384, "word_embed_proj_dim": 64, "max_position_embeddings": 128},
+    "bloom": _SIZES,
+    "mixtral": _WIDER_LLAMA | {"num_local_experts": 4},
+    "qwen3_moe": _WIDER_LLAMA
+    | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 72, "mlp_only_layers": [1]},
+}

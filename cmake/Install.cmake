@@ -28,10 +28,9 @@ install(CODE "
   set(binary_folder [[${PROJECT_BINARY_DIR}]])
   set(program [[$<TARGET_FILE:headroom>]])
   set(compiler [[${CMAKE_CXX_COMPILER}]])
-  set(CMAKE_OBJDUMP [[${CMAKE_OBJDUMP}]])
   set(strip [[${CMAKE_STRIP}]])
-  set(boost_folder [[$<TARGET_PROPERTY:Boost::headers,INTERFACE_INCLUDE_DIRECTORIES>]])
-  set(json_folder [[$<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>]])
+  set(boost_folder [[${boost_INCLUDE_DIRS}]])
+  set(json_folders [[$<TARGET_PROPERTY:nlohmann_json::nlohmann_json,INTERFACE_INCLUDE_DIRECTORIES>]])
   set(kit ${kit})")
 install(SCRIPT install/bundle.cmake)
 

@@ -12,6 +12,7 @@ import toolchain
 
 build_sdist = build.build_sdist
 
+TAGS = {"wheel.tags": "py3-none-manylinux_2_28_x86_64"}
 # The packages whose code is in the wheel.
 CARRIED = [
     "cli11",
@@ -41,6 +42,10 @@ def gather_licences(prefix: Path, folder: Path) -> None:
             shutil.copytree(next(place for place in places if place.exists()), folder / record["name"])
 
 
+def prepare_metadata_for_build_wheel(metadata_directory: str, config_settings: dict[str, Any] | None = None) -> str:
+    return str(build.prepare_metadata_for_build_wheel(metadata_directory, TAGS | (config_settings or {})))
+
+
 def build_wheel(
     wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
 ) -> str:
@@ -51,6 +56,5 @@ def build_wheel(
     settings = {
         "cmake.define.HEADROOM_LICENCES": str(licences),
         "build-dir": f"build/wheel-{prefix.name}",
-        "wheel.tags": "py3-none-manylinux_2_28_x86_64",
     }
-    return str(build.build_wheel(wheel_directory, settings | (config_settings or {}), metadata_directory))
+    return str(build.build_wheel(wheel_directory, TAGS | settings | (config_settings or {}), metadata_directory))

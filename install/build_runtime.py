@@ -11,7 +11,7 @@ from pathlib import Path
 import toolchain
 
 KIT = Path(__file__).resolve().parent
-# g++ took up to 1.1 GiB for a file that includes LibTorch's headers, and login nodes limit a user's memory.
+# LibTorch's headers take much memory to compile, and login nodes limit a user's.
 MOST_JOBS = 8
 PROBE = """cmake_minimum_required(VERSION 3.22)
 project(probe CXX)

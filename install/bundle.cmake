@@ -2,12 +2,14 @@
 cmake_policy(VERSION 3.22)
 set(prefix "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}")
 
-file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "${program}" RESOLVED_DEPENDENCIES_VAR libraries CONFLICTING_DEPENDENCIES_PREFIX twice
-  PRE_EXCLUDE_REGEXES "^(ld-linux.*|lib(c|m|dl|rt|pthread))\\.so")
-foreach(name IN LISTS twice_FILENAMES)
-  list(GET twice_${name} 0 first)
-  list(APPEND libraries "${first}")
-endforeach()
+# The loader is asked, since GET_RUNTIME_DEPENDENCIES misses the path that conda-forge's compiler adds.
+execute_process(COMMAND ldd "${program}" OUTPUT_VARIABLE loaded COMMAND_ERROR_IS_FATAL ANY)
+if(loaded MATCHES "not found")
+  message(FATAL_ERROR "${program} lacks a library:\n${loaded}")
+endif()
+string(REGEX MATCHALL "=> [^\n]+" libraries "${loaded}")
+list(TRANSFORM libraries REPLACE "^=> (.+) \\(0x.*" "\\1")
+list(FILTER libraries EXCLUDE REGEX "/(ld-linux[^/]*|lib(c|m|dl|rt|pthread))\\.so[^/]*$")
 foreach(library IN LISTS libraries)
   get_filename_component(name "${library}" NAME)
   file(REAL_PATH "${library}" real)
@@ -20,6 +22,7 @@ file(RPATH_SET FILE "${prefix}/bin/headroom" NEW_RPATH "$ORIGIN/../lib/headroom"
 file(RPATH_SET FILE "${prefix}/lib/libheadroom.so" NEW_RPATH "$ORIGIN/headroom")
 
 # The headers that the runtime includes, from the planner and through it from Boost and nlohmann/json.
+list(GET json_folders 0 json_folder)
 file(GLOB_RECURSE sources "${source_folder}/runtime/*")
 set(includes "")
 foreach(source IN LISTS sources)

@@ -8,7 +8,8 @@ import platform
 import sys
 from pathlib import Path
 
-RATTLER = "py-rattler>=0.30,<1"
+# Its interface changes between minor versions.
+RATTLER = "py-rattler==0.30.*"
 
 
 def packages_in(environment_file: Path) -> list[str]:
@@ -31,7 +32,12 @@ def install(packages: list[str]) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (prefix / "complete").exists():
             print(f"Installing a compiler from conda-forge into {prefix}", file=sys.stderr, flush=True)
-            asyncio.run(_solve_and_install(packages, prefix))
+            try:
+                asyncio.run(_solve_and_install(packages, prefix))
+            except Exception as error:  # rattler's errors have no common class
+                raise SystemExit(
+                    f"headroom: could not install from conda-forge, which needs a network: {error}"
+                ) from None
             (prefix / "complete").touch()
     return prefix
 
@@ -40,7 +46,9 @@ async def _solve_and_install(packages: list[str], prefix: Path) -> None:
     import rattler
 
     # For the oldest glibc, whatever this machine has.
-    glibc = rattler.GenericVirtualPackage(rattler.PackageName("__glibc"), rattler.Version("2.28"), "0")
+    glibc = rattler.GenericVirtualPackage(
+        rattler.PackageName("__glibc"), rattler.Version("2.28"), rattler.BuildString("0")
+    )
     system = [package.into_generic() for package in rattler.VirtualPackage.detect()]
     system = [package for package in system if package.name != glibc.name]
     records = await rattler.solve(["conda-forge"], packages, virtual_packages=[*system, glibc])

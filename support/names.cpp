@@ -106,7 +106,8 @@ size_t index_of_name(std::string_view typed, std::span<const std::string_view> n
   const auto found = std::ranges::find(names, lowercase(typed));
   if (found != names.end()) return static_cast<size_t>(found - names.begin());
   const std::vector<std::string> known(names.begin(), names.end());
-  throw InputError(fmt::format("{}: '{}' is not supported; the choices are {}", origin, typed, join(known, ", ")));
+  throw InputError(fmt::format("{}: '{}' is not supported; the choices are {}{}", origin, typed, join(known, ", "),
+                               suggestion(typed, known)));
 }
 
 }  // namespace headroom

@@ -107,9 +107,12 @@ Answer answer_plan(const Job& job, const Choices& choices) {
   answer.was_searched = ranking.had_choice;
   if (job.cluster.gpus > 1 && !(choices.tensor_ranks && choices.pipeline_stages) && fixes_degrees(choices) &&
       choices.stack != Stack::hf && choices.stack != Stack::torch) {
-    answer.assumptions.push_back(
-        fmt::format("--tp {} --pp {}; they are searched where the sharding and the micro-batch are too",
-                    choices.degrees().tensor, choices.degrees().pipeline));
+    const char* const cause = choices.grad_accum    ? "--grad-accum"
+                              : choices.shard_ranks ? "shard_group"
+                              : choices.micro_batch ? "--micro-batch"
+                                                    : "--sharding";
+    answer.assumptions.push_back(fmt::format("--tp {} --pp {}, which are not searched once {} is given",
+                                             choices.degrees().tensor, choices.degrees().pipeline, cause));
   }
   const auto as_change = [&](const Prediction& rival) {
     Change change{changed_flags(answer.prediction.strategy, rival.strategy, *job.model), rival};

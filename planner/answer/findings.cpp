@@ -142,6 +142,12 @@ std::vector<Finding> diagnose(const Job& job, const Prediction& prediction, cons
         {"tensor-across-nodes", Severity::warning, "A tensor group spans nodes, so every layer waits for the network.",
          fmt::format("a --tp that divides the {} GPUs of a node, with a larger --pp", job.cluster.gpus_per_node())});
   }
+  if (prediction.strategy.stack == Stack::megatron && prediction.strategy.settings[Setting::sequence_parallel] == 1 &&
+      workload.seq_len % degrees.tensor != 0) {
+    findings.push_back({"uneven-sequence", Severity::warning,
+                        "With sequence parallelism, these trainers need a length that --tp divides.",
+                        fmt::format("--seq-len {}", ceil_div(workload.seq_len, degrees.tensor) * degrees.tensor)});
+  }
   if (!has_position_limit(job, prediction.strategy) && workload.seq_len > job.model->max_positions) {
     findings.push_back(
         {"long-sequence", Severity::warning,

@@ -46,6 +46,11 @@ std::string which_device(const Answer& answer) {
                      device_word(answer.job.cluster));
 }
 
+// Its used memory is then near the card's size, whatever it needs.
+bool cache_fills_card(const Prediction& prediction) {
+  return prediction.verdict == Verdict::fits && prediction.gpu.allocator_retries > 0;
+}
+
 // The verdict, and the rest of its line.
 std::pair<std::string, std::string> headline(const Answer& answer) {
   const Prediction& prediction = answer.prediction;
@@ -59,7 +64,7 @@ std::pair<std::string, std::string> headline(const Answer& answer) {
   const char* const lead = answer.was_searched ? "at best, " : "";
   switch (prediction.verdict) {
     case Verdict::fits:
-      if (prediction.gpu.allocator_retries > 0) {
+      if (cache_fills_card(prediction)) {
         return {"Fits", fmt::format("{} allocates {} of its {}, and PyTorch's cache takes up to {}.",
                                     which_device(answer), format_bytes(prediction.gpu.peak_allocated_bytes),
                                     format_bytes(cluster.gpu.capacity_bytes), format_bytes(need_bytes))};
@@ -198,7 +203,7 @@ std::string rivals_section(const Answer& answer) {
     text += wrapped(
         "  ",
         fmt::format(
-            "It is the fastest that fits. More memory would save at most {:.1f}% of the time, with {} on {}: {}",
+            "It is the fastest found that fits. More memory would save at most {:.1f}% of the time, with {} on {}: {}",
             -relative_time(*rival),
             format_bytes(is_host_short ? rival->prediction.host.peak_bytes : rival->prediction.gpu.peak_used_bytes()),
             is_host_short ? "the host" : std::string("each ") + device_word(answer.job.cluster), rival->flags));
@@ -223,13 +228,17 @@ std::string changes_section(const Answer& answer) {
     const Prediction& prediction = change.prediction;
     const bool is_host_short = prediction.verdict == Verdict::host_oom;
     const std::string need =
-        format_bytes(is_host_short ? prediction.host.peak_bytes : prediction.gpu.peak_used_bytes());
+        cache_fills_card(prediction)
+            ? "*" + format_bytes(prediction.gpu.peak_allocated_bytes)
+            : format_bytes(is_host_short ? prediction.host.peak_bytes : prediction.gpu.peak_used_bytes());
     const std::string outcome = prediction.can_run()
                                     ? fmt::format("{:<5} {:>10}, {}", name_of(prediction.verdict), need,
                                                   format_duration(prediction.step_seconds))
                                     : fmt::format("still {:>10}{}", need, is_host_short ? " on host" : "");
     text += wrapped(fmt::format("  {:<28}", outcome), change.flags);
   }
+  if (std::ranges::any_of(answer.changes, cache_fills_card, &Change::prediction))
+    text += "  * allocated; PyTorch's cache takes the rest of the card\n";
   return text;
 }
 
@@ -242,6 +251,16 @@ std::string verdict_line(const Answer& answer, bool uses_colour) {
         fmt::format("\x1b[1;{}m{}\x1b[0m", answer.prediction.verdict == Verdict::fits ? 32 : failing_colour, verdict);
   }
   return fmt::format("{}: {}\n", verdict, reason);
+}
+
+// A need that is larger than the node's GPUs together should not hide among the assumptions.
+std::string unjudged_host_line(const Answer& answer) {
+  const Cluster& cluster = answer.job.cluster;
+  const int64_t need_bytes = answer.prediction.host.peak_bytes;
+  if (cluster.host_ram_bytes || !answer.prediction.can_run() ||
+      need_bytes <= cluster.gpu.capacity_bytes * cluster.gpus_per_node())
+    return "";
+  return fmt::format("The host needs {}, which is not judged without --host-ram.\n", format_bytes(need_bytes));
 }
 
 std::string largest_line(const Largest& largest) {
@@ -310,8 +329,9 @@ std::string format_comparison(const Answer& first, const Answer& second, const s
 }
 
 std::string format_answer(const Answer& answer, bool uses_colour) {
-  std::string text = fmt::format("{}{}\n{}\n{}", answer.largest ? largest_line(*answer.largest) : "",
-                                 verdict_line(answer, uses_colour), memory_section(answer), setup_section(answer));
+  std::string text = fmt::format("{}{}{}\n{}\n{}", answer.largest ? largest_line(*answer.largest) : "",
+                                 verdict_line(answer, uses_colour), unjudged_host_line(answer), memory_section(answer),
+                                 setup_section(answer));
 
   if (answer.was_searched && answer.prediction.can_run()) text += "\n" + rivals_section(answer);
   if (!answer.findings.empty()) text += answer.prediction.can_run() ? "\nNote\n" : "\nWhy\n";

@@ -59,6 +59,7 @@ void place_findings(const setup::Reading& reading, std::vector<Finding>& finding
           words[index] == "--set" ? words[index + 1].substr(0, words[index + 1].find('=')) : words[index];
       if (const setup::ReadSetting* setting = reading.find(name)) finding.origin = setting->origin;
     }
+    if (is_among(finding.code, "unsupported-attention unsupported-dtype oversized-gpu long-sequence")) continue;
     const setup::ReadSetting* const fallback =
         reading.find(finding.code == "large-logits" ? "--micro-batch" : "--sharding");
     if (finding.origin.file.empty() && fallback != nullptr) finding.origin = fallback->origin;

@@ -41,7 +41,7 @@ std::string why_not_parallel(const Job& job, const Choices& choices) {
                        degrees.pipeline, job.model->layers);
   }
   if (degrees.ranks() == 1) return "";
-  const char* const flag = degrees.tensor > 1 ? "--tp" : "--pp";
+  const char* const flag = degrees.tensor > 1 ? "--tp" : (layers.empty() ? "--pp" : "--stage-layers");
   if (choices.stack != Stack::native && choices.stack != Stack::megatron) {
     return fmt::format(
         "{}: the {} stack has only data parallelism; `fit` and `plan` have this with --stack native or megatron", flag,

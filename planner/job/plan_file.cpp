@@ -14,9 +14,9 @@ constexpr int kPlanVersion = 1;
 std::vector<int64_t> read_stage_layers(const JsonFields& strategy) {
   const Json& layers = strategy.at("stage_layers");
   const auto is_count = [](const Json& count) {
-    return count.is_number_integer() && count >= 1 && count <= kMostLayers;
+    return count.is_number() && count >= 1 && count <= kMostLayers && count == count.get<int64_t>();
   };
-  if (!layers.is_array() || !std::all_of(layers.begin(), layers.end(), is_count))
+  if (!layers.is_array() || !std::ranges::all_of(layers, is_count))
     strategy.reject("stage_layers", "must list the number of layers in each stage");
   return layers;
 }

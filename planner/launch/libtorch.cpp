@@ -43,8 +43,8 @@ std::string torch_folder_of(const std::string& python) {
   constexpr const char* kScript =
       "import sys; del sys.path[0]; import importlib.util as u; "
       "print(u.find_spec('torch').submodule_search_locations[0])";
-  FILE* const pipe = popen(fmt::format("{} -c {} 2>/dev/null", shell_quote(python), shell_quote(kScript)).c_str(),
-                           "r");  // NOLINT(bugprone-command-processor): both words are quoted
+  const std::string command = fmt::format("{} -c {} 2>/dev/null", shell_quote(python), shell_quote(kScript));
+  FILE* const pipe = popen(command.c_str(), "r");  // NOLINT(bugprone-command-processor): both words are quoted
   if (pipe == nullptr) return "";
   std::array<char, 4096> line{};
   const size_t length = std::fread(line.data(), 1, line.size(), pipe);

@@ -17,6 +17,10 @@ bool has_experts(const Model& model) {
   });
 }
 
+bool suits_nanotron(const Job& job, const Strategy& strategy) {
+  return job.model->rope && strategy.attention == Attention::flash && !strategy.checkpointing_is_selective;
+}
+
 }  // namespace
 
 Details::Details(const Job& job, const Strategy& strategy) {
@@ -25,11 +29,9 @@ Details::Details(const Job& job, const Strategy& strategy) {
   torch_version = versions.torch;
   records_streams = !versions.have(hf::Trait::nccl_avoids_record_stream);
   // nanotron needs more memory, so it is assumed wherever it could run the job.
-  const bool suits_nanotron =
-      job.model->rope && strategy.attention == Attention::flash && !strategy.checkpointing_is_selective;
   is_nanotron = settings[Setting::trainer]
                     ? settings[Setting::trainer] == static_cast<int64_t>(MegatronTrainer::nanotron)
-                    : suits_nanotron;
+                    : suits_nanotron(job, strategy);
   splits_tokens = strategy.degrees.tensor > 1 && settings[Setting::sequence_parallel] == 1;
 
   const DType dtype = strategy.compute_dtype();
@@ -79,6 +81,13 @@ std::optional<Lack> first_lack(const Job& job, const Choices& choices) {
   if (choices.tuning != Tuning::full) return Lack{"--tuning", name_of(choices.tuning)};
   if (choices.optimizer != Optimizer::adamw) return Lack{"--optimizer", name_of(choices.optimizer)};
   return std::nullopt;
+}
+
+void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding>& found) {
+  if (!Details(job, strategy).is_nanotron || suits_nanotron(job, strategy)) return;
+  found.push_back({"unsupported-trainer", Severity::error,
+                   "nanotron is known only with RoPE, flash attention and no selective checkpointing.",
+                   "--set trainer=megatron-lm"});
 }
 
 }  // namespace headroom::megatron

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "planner/job/choices.h"
+#include "planner/job/finding.h"
 
 namespace headroom::megatron {
 
@@ -26,5 +27,6 @@ std::vector<std::string> assumed_settings(const Job& job, const Strategy& strate
 
 Attention best_attention(const Job& job, const Strategy& strategy);
 std::optional<Lack> first_lack(const Job& job, const Choices& choices);
+void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding>& found);
 
 }  // namespace headroom::megatron

@@ -23,7 +23,8 @@ void add_number(CLI::App& app, const std::string& names, Target& target, Number 
       throw InputError(fmt::format("{}: '{}' must be a {}number from {} to {}", flag, text,
                                    std::is_integral_v<Number> ? "whole " : "", least, most));
     }
-    target = *value;
+    const Number number = *value;
+    target = number;
   };
   app.add_option_function<std::string>(names, store, help)->type_name(std::is_integral_v<Number> ? "N" : "X");
 }

@@ -48,7 +48,8 @@ void ProgramBuilder::free_after_last_use() {
     auto end = std::find_if(last, program_.steps.rend(), [](const Step& step) {
       return step.action == Action::read_batch || step.action == Action::reread_batch;
     });
-    const bool is_backward = end != program_.steps.rend() && (end++)->action == Action::reread_batch;
+    const bool is_backward = end != program_.steps.rend() && end->action == Action::reread_batch;
+    if (end != program_.steps.rend()) ++end;
     for (++pass; last != end; ++last) {
       const auto free_here = [&](BufferId id) {
         Life& life = lives[id];

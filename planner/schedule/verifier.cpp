@@ -127,8 +127,9 @@ class LifeChecker {
 
   // Returns the fault, if there is one.
   std::string advance(const Step& step, const Clock& now) {
-    const bool may_stall_compute = step.axis == MeshAxis::tensor || step.action == Action::relay;
-    if (step.communicates() && step.lane != Lane::network && !(may_stall_compute && step.lane == Lane::compute))
+    const bool may_stall_compute =
+        step.lane == Lane::compute && (step.axis == MeshAxis::tensor || step.action == Action::relay);
+    if (step.communicates() && step.lane != Lane::network && !may_stall_compute)
       return "a collective must be on the network lane";
     const auto is_readings = [](const Use& use) { return use.role == Role::readings; };
     if (step.guard != Guard::always && std::ranges::none_of(step.uses, is_readings))

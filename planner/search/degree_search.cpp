@@ -18,7 +18,7 @@ constexpr double kLeastGain = 0.02;
 // Bounds leave out what activation offload waits for, so thousands of plans that use it can be as good on paper. After
 // this many replays that fit, the best of them stands.
 constexpr int kMostFittingReplays = 48;
-// The same for all other degrees together, and for a pipeline, whose replay plays every stage's ramp.
+// The same for all other degrees together.
 constexpr int kMostEstimatedReplays = 2;
 
 }  // namespace
@@ -82,8 +82,9 @@ std::optional<Prediction> DegreeSearch::fastest(const Cluster& cluster, bool tak
 
   std::optional<Prediction> best;
   double best_seconds = INFINITY;
-  const bool is_pipeline = layouts_.front().choices.degrees().pipeline > 1;
-  std::array replays_left = {is_pipeline ? kMostEstimatedReplays : kMostFittingReplays, kMostEstimatedReplays};
+  // A pipeline's replay costs one for each stage.
+  const auto stages = static_cast<int>(layouts_.front().choices.degrees().pipeline);
+  std::array replays_left = {std::max(kMostEstimatedReplays, kMostFittingReplays / stages), kMostEstimatedReplays};
   while (!queue.empty() && queue.top().first < best_seconds * (1 - (2 * kTie))) {
     const size_t layout = queue.top().second;
     queue.pop();
@@ -107,7 +108,7 @@ Prediction DegreeSearch::leanest() {
   Layout& widest = *std::ranges::max_element(layouts_, {}, [](const Layout& layout) {
     return std::pair(layout.choices.degrees().tensor, -layout.choices.degrees().pipeline);
   });
-  const Prediction simplest = search_of(layouts_.front()).leanest();
+  Prediction simplest = search_of(layouts_.front()).leanest();
   if (&widest == layouts_.data() || simplest.verdict == Verdict::invalid) return simplest;
   return std::ranges::min(simplest, search_of(widest).leanest(), {},
                           [this](const Prediction& prediction) { return fullness(job_, prediction); });

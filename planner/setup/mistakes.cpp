@@ -220,7 +220,7 @@ class MistakeFinder {
       add("loss-scale", Severity::warning, *power,
           fmt::format("A loss scale of 2^{} overflows, so about the first {} updates are skipped.", power->value,
                       power->as_count(0, 1000) - kUsualScalePower),
-          "start from 16");
+          "set initial_scale_power to 16");
     }
     const Fact* const twice =
         facts_.find({"accelerate.zero_stage", "accelerate.mixed_precision", "accelerate.gradient_accumulation_steps",

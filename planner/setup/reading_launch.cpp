@@ -50,6 +50,16 @@ const Fact* why_one_process(const Facts& facts) {
   return is_undistributed ? facts.find("accelerate.distributed_type") : nullptr;
 }
 
+// torchrun's MIN:MAX and Slurm's MIN-MAX. The job may start on the fewest, where each GPU holds the most.
+int64_t nodes_in(Fact range, int64_t nodes_at_hand) {
+  const size_t separator = range.value.find_first_of(":-");
+  if (separator == std::string::npos) return last_number_in(range);
+  range.value[separator] = ':';
+  const int64_t most = last_number_in(range);
+  range.value.resize(separator);
+  return std::clamp(nodes_at_hand, range.as_count(1, most), most);
+}
+
 int64_t count_gpus_at_hand(const Facts& facts, const Surroundings& surroundings, int64_t nodes) {
   if (surroundings.gpus > 0) return surroundings.gpus;
   if (const Fact* total = facts.find({"slurm.gpus", "slurm.G"})) return last_number_in(*total);
@@ -87,7 +97,11 @@ void read_launch(const Facts& facts, const Surroundings& surroundings, Reading& 
   const Fact* const allotted = facts.find({"slurm.nodes", "slurm.N", "machine.nodes"});
   const bool uses_one_of_them = nodes == nullptr && allotted != nullptr && stays_on_one_node(facts);
   if (nodes == nullptr) nodes = allotted;
-  reading.nodes = nodes != nullptr ? last_number_in(*nodes) : std::max<int64_t>(1, surroundings.nodes);
+  const int64_t nodes_at_hand = std::max<int64_t>(1, surroundings.nodes);
+  reading.nodes =
+      nodes == nullptr
+          ? nodes_at_hand
+          : nodes_in(*nodes, if_number(allotted) == nullptr ? nodes_at_hand : nodes_in(*allotted, nodes_at_hand));
   reading.gpus_at_hand = count_gpus_at_hand(facts, surroundings, reading.nodes);
 
   const int64_t gpus_per_node = reading.gpus_at_hand / reading.nodes;

@@ -26,7 +26,7 @@ const StackRules& rules_of(Stack stack) {
                  native::best_attention, native::add_obstacles, nullptr},
       kPyTorch, kPyTorch,
       StackRules{megatron::lower, megatron::take_defaults, megatron::first_lack, hf::why_attention_cannot_run,
-                 megatron::best_attention, nullptr, megatron::assumed_settings}};
+                 megatron::best_attention, megatron::add_obstacles, megatron::assumed_settings}};
   static_assert(kRules.size() == kCountOf<Stack>);
   return kRules.at(static_cast<size_t>(stack));
 }
@@ -75,10 +75,12 @@ void check_stack_has(const Job& job, const Choices& choices) {
   if (const std::optional<Lack> lack = rules_of(choices.stack).first_lack(job, choices)) {
     const bool is_split = choices.degrees().ranks() > 1;
     const bool is_ours = is_split && job.model->why_not_native.empty() && !native::first_lack(job, choices);
-    throw InputError(fmt::format("{}: '{}' is not supported by the {} stack; --stack {} has it{}{}", lack->flag,
-                                 lack->value, name_of(choices.stack), is_ours ? "native" : "hf",
-                                 is_split && !is_ours ? " without --tp or --pp" : "",
-                                 is_native ? ", and `headroom plan --emit FOLDER` writes the files for Trainer" : ""));
+    const Stack other =
+        is_ours ? Stack::native : (is_split && !megatron::first_lack(job, choices) ? Stack::megatron : Stack::hf);
+    throw InputError(fmt::format(
+        "{}: '{}' is not supported by the {} stack; --stack {} has it{}{}", lack->flag, lack->value,
+        name_of(choices.stack), name_of(other), is_split && other == Stack::hf ? " without --tp or --pp" : "",
+        is_native && other == Stack::hf ? ", and `headroom plan --emit FOLDER` writes the files for Trainer" : ""));
   }
   const int64_t all_ranks = data_ranks(job, choices.degrees());
   if (const int64_t ranks = choices.shard_ranks.value_or(0); ranks > 0 && all_ranks % ranks != 0) {

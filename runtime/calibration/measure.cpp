@@ -5,22 +5,19 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 
 #include "runtime/devices/device.h"
 #include "runtime/executor/host_inputs.h"
 #include "runtime/operators/cpu_values.h"
 #include "runtime/operators/operators.h"
+#include "runtime/training/clock.h"
 #include "support/errors.h"
 
 namespace headroom {
 namespace {
 
 using Work = std::function<void()>;
-using Clock = std::chrono::steady_clock;
-
-double seconds_since(Clock::time_point start) { return std::chrono::duration<double>(Clock::now() - start).count(); }
 
 std::unique_ptr<Device> open_device(const CalibrationRequest& request, [[maybe_unused]] int rank) {
   if (request.device == DeviceKind::cpu) return make_cpu_device(request.capacity_bytes, /*poisons=*/false);

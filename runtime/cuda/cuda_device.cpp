@@ -43,20 +43,21 @@ CardMemory card_memory() {
   return memory;
 }
 
-// The driver itself is asked about the card, since a CUDA that is too new for it sees none.
+// A CUDA that is too new for the card or the driver sees no card, and cannot say what it was built for.
 void check_can_run_on(int index) {
+  constexpr const char* kThen = "`, and then `headroom build-runtime` (see docs/installing.md)";
+  if (index >= c10::cuda::device_count()) {
+    throw RunError(c10::str("LibTorch cannot use this GPU. Its CUDA ", CUDART_VERSION / 1000,
+                            " may be too new for the card or the driver; if so, run `",
+                            pytorch_install_command(/*compute_capability=*/70), kThen));
+  }
   const std::vector<InstalledGpu> cards = installed_gpus();
   const int capability = index < std::ssize(cards) ? cards[static_cast<size_t>(index)].compute_capability : 0;
   if (capability > 0 && !has_kernels_for(capability, at::detail::getCUDAHooks().showConfig())) {
     throw RunError(c10::str("PyTorch ", TORCH_VERSION, " has no kernels for this card, of compute capability ",
                             capability / 10, ".", capability % 10, "; run `", pytorch_install_command(capability),
-                            "`, and then `headroom build-runtime` (see docs/installing.md)"));
+                            kThen));
   }
-  if (index < c10::cuda::device_count()) return;
-  throw RunError(c10::str("LibTorch cannot use this GPU. Its CUDA ", CUDART_VERSION / 1000,
-                          " may be newer than the driver's; if so, run `",
-                          pytorch_install_command(/*compute_capability=*/70),
-                          "`, and then `headroom build-runtime` (see docs/installing.md)"));
 }
 
 class CudaDevice final : public Device {

@@ -1,11 +1,11 @@
 #include "runtime/training/trainer.h"
 
 #include <algorithm>
-#include <chrono>
 #include <numeric>
 
 #include "planner/launch/step_log.h"
 #include "runtime/training/checkpoints.h"
+#include "runtime/training/clock.h"
 #include "runtime/training/learning_rate.h"
 #include "runtime/training/stopping.h"
 #include "support/errors.h"
@@ -17,10 +17,6 @@ namespace {
 
 // As torch.amp.GradScaler has it.
 constexpr int64_t kStepsBeforeScaleDoubles = 2000;
-
-double seconds_since(std::chrono::steady_clock::time_point start) {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 // Runs every step of an update at full size, so a run that gets past here has the memory to finish. The batch has no
 // weight in the loss and the learning rate is zero, so the first real update is as it would have been.
@@ -61,7 +57,7 @@ class Trainer {
     std::vector<double> step_seconds;
     const bool can_stop = !spec_.paths.checkpoints.empty();
     for (bool stops = false; progress_.step < values_.steps && !stops;) {
-      const auto started = std::chrono::steady_clock::now();
+      const auto started = Clock::now();
       StepRecord record = update(can_stop && (was_signalled() || deadline_.is_near()), stops);
       step_seconds.push_back(record.seconds = seconds_since(started));
       const bool is_last = record.step == values_.steps;
@@ -129,7 +125,7 @@ class Trainer {
   }
 
   void save() {
-    const auto started = std::chrono::steady_clock::now();
+    const auto started = Clock::now();
     log_.sync();
     save_checkpoint(spec_, progress_, executor_, meeting_);
     deadline_.note_save(seconds_since(started));
@@ -152,7 +148,7 @@ class Trainer {
 
 RankReport train(const RunSpec& spec, Executor& executor, Meeting& meeting) {
   const WeightFiles files(spec);
-  const auto started = std::chrono::steady_clock::now();
+  const auto started = Clock::now();
   executor.run(executor.programs().load, {.files = &files});
   const double load_seconds = seconds_since(started);
   rehearse(spec, executor);

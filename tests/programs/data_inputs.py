@@ -7,7 +7,7 @@ import transformers
 from tokenizers import decoders
 
 from runs import ROOT
-from test_tokenizer import train_sentencepiece, train_tokenizer
+from tokenizing import train_sentencepiece, train_tokenizer
 
 BYTES = ROOT / "examples" / "tiny-model"  # each byte is a token, and 256 is the end
 MARKERS = [

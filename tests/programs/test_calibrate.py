@@ -74,8 +74,8 @@ def test_bad_input_is_refused_before_anything_is_measured(profile, tmp_path):
     (tmp_path / "broken.json").write_text(json.dumps(broken))
     for command, cause in [
         (["calibrate"], "--out is required"),
-        (["calibrate", "--out", tmp_path], "must name a file"),
-        (["calibrate", "--out", tmp_path / "missing" / "profile.json"], "is not a folder"),
+        (["calibrate", "--out", tmp_path], "is a folder or a device; name a file"),
+        (["calibrate", "--out", tmp_path / "missing" / "profile.json"], "there is no folder"),
         (["calibrate", "--out", out, "--device", "dry"], "computes nothing"),
         (["calibrate", "--out", out, "--device", "cuda"], "this machine has no GPU"),
         ([*FIT, "--gpu", profile], "add --device cpu"),

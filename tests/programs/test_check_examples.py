@@ -38,6 +38,8 @@ def test_the_missing_checkpointing_is_added_and_flash_attention_never_offered(tm
         "+  --gradient_checkpointing True \\"
     ]
     assert "flash" not in json.dumps([result["changes"], result["findings"]])
+    mended_bytes = check(tmp_path / "fixed", "launch.sh")["gpu"]["peak_allocated_bytes"]
+    assert f"fits  *{mended_bytes / 2**30:.2f} GiB," in run_check(EXAMPLES / "no-checkpointing", "launch.sh").stdout
 
 
 def test_one_process_and_the_order_of_loading_are_found_from_the_files_alone(tmp_path):

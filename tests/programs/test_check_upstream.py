@@ -23,6 +23,9 @@ def checked(folder, before, after="", files=None, job=JOB, options=OPTIONS):
     [
         (f"{NODES}srun torchrun --standalone --nproc_per_node 2", "", UNCOUNTED, 2),
         (f"{NODES}srun torchrun --nnodes 4 --nproc_per_node 2", "", UNCOUNTED, 8),
+        ("torchrun --nnodes 2:4 --nproc_per_node 2", "", UNCOUNTED, 4),
+        (f"{NODES}srun torchrun --nnodes 1:8 --nproc_per_node 2", "", UNCOUNTED, 8),
+        (f"{NODES.replace('=4', '=2-4')}srun python", "--deepspeed ds.json", UNCOUNTED, 4),
         (f"{NODES}deepspeed", "--deepspeed ds.json", UNCOUNTED, 2),
         ("#SBATCH --gres=gpu:a100:2,lscratch:200\ndeepspeed", "--deepspeed ds.json", UNCOUNTED, 2),
         ("#SBATCH --gres=gpu:2\nset -e\n#SBATCH --gpus-per-node=8\ndeepspeed", "--deepspeed ds.json", UNCOUNTED, 2),

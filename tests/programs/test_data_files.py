@@ -8,7 +8,7 @@ import pytest
 
 from data_inputs import BYTES, chat
 from runs import BIN, write_lines
-from test_tokenizer import encode, refusal
+from tokenizing import encode, refusal
 
 
 @pytest.mark.parametrize(

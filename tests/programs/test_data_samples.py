@@ -7,7 +7,7 @@ import pytest
 
 from data_inputs import BYTES, chat, make_model
 from runs import write_lines
-from test_tokenizer import encode, refusal, tokenize
+from tokenizing import encode, refusal, tokenize
 
 
 def test_truncated_and_skipped_samples_are_counted(tmp_path):

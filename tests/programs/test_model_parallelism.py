@@ -242,6 +242,26 @@ def test_megatron_saves_the_activations_that_its_paper_gives(flags, per_layer, t
     assert (saved_bytes(5) - saved_bytes(4)) / 1024**2 == pytest.approx(per_layer, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("flags", "status", "code"),
+    [
+        ("--set trainer=nanotron --checkpointing selective", 1, "unsupported-trainer"),
+        ("--set trainer=nanotron --attention eager", 1, "unsupported-trainer"),
+        ("--set sequence_parallel=true --seq-len 2047", 0, "uneven-sequence"),
+    ],
+)
+def test_megatron_names_what_its_trainers_would_refuse(flags, status, code):
+    job = ["--stack", "megatron", "--model", "llama-2-7b", "--gpu", "h200", "--gpus", 8, "--seq-len", 2048, "--tp", 2]
+    assert [finding["code"] for finding in answer("fit", *job, *flags.split(), status=status)["findings"]] == [code]
+
+
+@pytest.mark.parametrize("narrowing", ["--offload optimizer", "--micro-batch 2"])
+def test_a_given_pipeline_is_searched_as_well_as_a_part_of_it(narrowing):
+    job = ["--model", "llama-2-13b", "--gpu", "rtx-3090", "--gpus", 8, "--seq-len", 2048, "--tp", 2, "--pp", 2]
+    whole, part = (answer("plan", *job, *flags.split())["speed"]["step_seconds"] for flags in ("", narrowing))
+    assert whole <= 1.01 * part
+
+
 def test_megatron_is_searched_and_told_what_would_help():
     failing = answer("fit", *JOB, "--stack", "megatron", "--tp", 8, "--pp", 2, "--micro-batch", 2, status=1)
     assert "no-checkpointing" in [finding["code"] for finding in failing["findings"]]
@@ -281,6 +301,9 @@ def test_a_plans_degrees_can_be_overridden_and_no_sharding_means_all_gpus(tmp_pa
     assert (strategy["tp"], strategy["pp"]) == (2, 4)
     halved = json.loads(run("fit", "--plan", tmp_path / "plan.json", "--pp", 2, "--json").stdout)["strategy"]
     assert (halved["sharding"], halved["global_batch"], len(halved["stage_layers"])) == ("zero1", 128, 2)
+    with_points = json.dumps(json.loads((tmp_path / "plan.json").read_text(), parse_int=float))
+    (tmp_path / "plan.json").write_text(with_points)
+    assert answer("fit", "--plan", tmp_path / "plan.json")["strategy"] == strategy
 
 
 def test_a_way_out_takes_back_the_shard_group_that_it_has_no_use_for():

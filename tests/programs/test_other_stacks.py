@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from runs import ROOT, run
-from test_trainer_traces import CONFIGS
+from tiny_models import TRAINER_FAMILIES
 
 GIB = 2**30
 P = 6_738_415_616
@@ -210,14 +210,14 @@ def count_with_transformers(config):
 def test_gemma_3_with_its_vision_tower_has_transformers_count(tmp_path):
     vision = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Gemma3Config(
-        text_config=CONFIGS["gemma3_text"], vision_config=vision | {"vision_use_head": False}
+        text_config=TRAINER_FAMILIES["gemma3_text"], vision_config=vision | {"vision_use_head": False}
     )
     config.save_pretrained(tmp_path)
     assert ask(f"{LLAMA} --model {tmp_path}")["model"]["parameters"] == count_with_transformers(config)
 
 
 def test_an_unknown_decoder_is_approximate_and_counted_from_its_headers(tmp_path):
-    model = transformers.AutoModelForCausalLM.from_config(transformers.Starcoder2Config(**CONFIGS["llama"]))
+    model = transformers.AutoModelForCausalLM.from_config(transformers.Starcoder2Config(**TRAINER_FAMILIES["llama"]))
     model.save_pretrained(tmp_path)
     result = ask(f"{LLAMA} --model {tmp_path}")
     assert (result["model"]["approximate"], result["model"]["parameters"]) == (True, model.num_parameters())
@@ -262,8 +262,8 @@ def test_any_mix_of_choices_gets_an_answer_that_adds_up(tmp_path):
     )
     settings += " fsdp_prefetch=both contiguous_gradients=false overlap_comm=true offload_device=nvme grad_dtype=fp32"
     for _ in range(300):
-        family = draw.choice(list(CONFIGS))
-        (tmp_path / "config.json").write_text(json.dumps(CONFIGS[family] | {"model_type": family}))
+        family = draw.choice(list(TRAINER_FAMILIES))
+        (tmp_path / "config.json").write_text(json.dumps(TRAINER_FAMILIES[family] | {"model_type": family}))
         flags = [f"{flag} {draw.choice(values.split())}" for flag, values in options.items()]
         flags += [f"--set {setting}" for setting in draw.sample(settings.split(), 4)]
         result = ask(f"--model {tmp_path} --gpu a100-40gb --seq-len 50 {' '.join(flags)}")

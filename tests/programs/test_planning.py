@@ -76,7 +76,7 @@ def test_every_suggested_change_does_what_it_says(command, more):
     [
         ("--gpu v100-32gb --precision mixed-bf16", "unsupported-dtype"),
         ("--gpu v100-32gb --attention flash", "unsupported-attention"),
-        ("--sharding none", "unused-gpus"),
+        ("--sharding none --tp 1 --pp 1", "unused-gpus"),
         ("--micro-batch 2 --grad-accum 2 --global-batch 512", "batch-mismatch"),
         ("--micro-batch 64 --global-batch 8", "batch-mismatch"),
         ("--grad-accum 1000 --global-batch 8", "batch-mismatch"),

@@ -6,7 +6,7 @@ import transformers
 
 import reference
 from runs import ROOT, answer, read_metrics, run, write_lines
-from test_tokenizer import TEXTS, encode
+from tokenizing import TEXTS, encode
 
 
 def download_a_real_model():

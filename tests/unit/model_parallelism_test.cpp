@@ -112,7 +112,11 @@ TEST(Verifier, RejectsStagesThatMeetInAnotherOrder) {
     return std::ranges::find_if(
         steps, [axis](const Step& step) { return step.action == Action::all_reduce && step.axis == axis; });
   };
-  std::iter_swap(of_axis(MeshAxis::ends), of_axis(MeshAxis::pipeline));
+  Step& tied_sum = *of_axis(MeshAxis::ends);
+  Step& norm_sum = *of_axis(MeshAxis::pipeline);
+  const Step first = tied_sum;
+  tied_sum = norm_sum;
+  norm_sum = first;
   EXPECT_THAT([&] { verify(schedule); }, could_deadlock());
 }
 
@@ -145,15 +149,18 @@ TEST(Pipeline, TheRoundsThatAreLeftOutChangeNeitherTimeNorPeak) {
     const auto [job, strategy] = random_layout(random);
     Schedule schedule = lower(job, strategy);
     const double seconds = simulate_step_seconds(schedule, job.cluster);
-    const GpuMemory gpu = simulate_memory(schedule, job.cluster).gpu;
+    const std::vector<GpuMemory> cut = simulate_memory(schedule, job.cluster).stages;
     if (strategy.degrees.pipeline == 1) continue;
     for (RankSchedule& rank : schedule.stages) {
       for (Section& section : rank.step.sections) section.uncut_repeats = section.repeats;
     }
     EXPECT_NEAR(seconds / simulate_step_seconds(schedule, job.cluster), 1, 0.02) << "trial " << trial;
-    const GpuMemory played = simulate_memory(schedule, job.cluster).gpu;
-    EXPECT_EQ(gpu.peak_allocated_bytes, played.peak_allocated_bytes) << "trial " << trial;
-    EXPECT_LE(played.peak_reserved_bytes, gpu.peak_reserved_bytes + (40 * kMiB)) << "trial " << trial;
+    const std::vector<GpuMemory> played = simulate_memory(schedule, job.cluster).stages;
+    ASSERT_EQ(std::ssize(played), strategy.degrees.pipeline);
+    for (size_t stage = 0; stage < played.size(); ++stage) {
+      EXPECT_EQ(cut[stage].peak_allocated_bytes, played[stage].peak_allocated_bytes) << "trial " << trial;
+      EXPECT_LE(played[stage].peak_reserved_bytes, cut[stage].peak_reserved_bytes + (40 * kMiB)) << "trial " << trial;
+    }
   }
 }
 
