@@ -1,6 +1,6 @@
 # libheadroom.so: the public API, and the planner's internals for a runtime that is built later.
 add_library(headroom_library SHARED api/planner.cpp)
-foreach(layer support hub models hw_profiles data planner)
+foreach(layer support models hw_profiles data planner)
   target_sources(headroom_library PRIVATE $<TARGET_OBJECTS:headroom_${layer}>)
 endforeach()
 target_link_libraries(headroom_library PRIVATE headroom_planner)

@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "hub/repository.h"
+#include "models/hub/repository.h"
 #include "models/families/families.h"
 #include "models/preset_names.h"
 #include "models/weights/checkpoint.h"

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "hub/repository.h"
+#include "models/hub/repository.h"
 #include "models/preset_names.h"
 #include "planner/hf/weights.h"
 

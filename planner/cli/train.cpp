@@ -3,7 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "hub/repository.h"
+#include "models/hub/repository.h"
 #include "models/weights/checkpoint.h"
 #include "planner/answer/answer_json.h"
 #include "planner/answer/text.h"

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <fstream>
 
-#include "hub/repository.h"
+#include "models/hub/repository.h"
 #include "planner/setup/carry/ledger.h"
 #include "planner/setup/readers/readers.h"
 

@@ -1,4 +1,4 @@
-#include "hub/digest.h"
+#include "models/hub/digest.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-#include "hub/repository.h"
+#include "models/hub/repository.h"
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "hub/digest.h"
+#include "models/hub/digest.h"
 #include "support/errors.h"
 #include "support/names.h"
 #include "support/progress.h"

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "hub/http.h"
+#include "models/hub/http.h"
 #include "support/files.h"
 
 namespace headroom {

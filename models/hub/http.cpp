@@ -1,4 +1,4 @@
-#include "hub/http.h"
+#include "models/hub/http.h"
 
 #include <curl/curl.h>
 
