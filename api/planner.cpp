@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/answer/answer_json.h"
-#include "planner/answer/changes.h"
-#include "planner/answer/text.h"
+#include "planner/advice/answer_json.h"
+#include "planner/advice/changes.h"
+#include "planner/advice/text.h"
 #include "planner/question/question.h"
 #include "support/errors.h"
 

@@ -5,8 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "planner/rules/kernel_table.h"
-#include "runtime/kernels/vectors.h"
+#include "planner/operators/kernel_table.h"
+#include "runtime/kernels/cpu/vectors.h"
 
 namespace headroom::cpu {
 namespace {

@@ -7,7 +7,7 @@ add_layer(runtime EXCLUDE ${without_cuda} USES planner PUBLIC libtorch Threads::
 # By flag rather than by path, so that our kernels share the OpenMP library that LibTorch brings.
 target_compile_options(headroom_runtime PRIVATE -fopenmp)
 target_link_options(headroom_runtime INTERFACE -fopenmp)
-file(GLOB kernel_sources CONFIGURE_DEPENDS runtime/kernels/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS runtime/kernels/cpu/*.cpp)
 set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS "${HEADROOM_VECTORISING}")
 set_source_files_properties(runtime/collectives/gloo_backend.cpp PROPERTIES
   COMPILE_OPTIONS "-isystem${PROJECT_SOURCE_DIR}/runtime/collectives/gloo_declarations")

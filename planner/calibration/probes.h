@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "planner/rules/operator_rules.h"
+#include "planner/operators/operator_rules.h"
 #include "support/files.h"
 
 namespace headroom {

@@ -7,7 +7,7 @@
 
 #include "hw_profiles/this_machine.h"
 #include "planner/check/named_model.h"
-#include "planner/hf/behaviour.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "planner/setup/readers/readers.h"
 #include "planner/stacks/stacks.h"
 #include "support/errors.h"

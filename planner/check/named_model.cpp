@@ -6,7 +6,7 @@
 
 #include "models/hub/repository.h"
 #include "models/preset_names.h"
-#include "planner/hf/weights.h"
+#include "planner/stacks/hf/weights.h"
 
 namespace headroom {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/answer/answer_json.h"
-#include "planner/answer/text.h"
-#include "planner/hf/behaviour.h"
+#include "planner/advice/answer_json.h"
+#include "planner/advice/text.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "planner/setup/writers/in_words.h"
 #include "support/units.h"
 

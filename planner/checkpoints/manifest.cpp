@@ -6,8 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "planner/checkpoints/model_folder.h"
-#include "planner/native/native_stack.h"
-#include "planner/native/state_layout.h"
+#include "planner/stacks/native/native_stack.h"
+#include "planner/stacks/native/state_layout.h"
 #include "support/checksum.h"
 #include "support/errors.h"
 

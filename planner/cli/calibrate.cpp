@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "hw_profiles/this_machine.h"
-#include "planner/answer/answer_json.h"
+#include "planner/advice/answer_json.h"
 #include "planner/calibration/fit.h"
 #include "planner/cli/commands.h"
 #include "planner/launch/ranks.h"

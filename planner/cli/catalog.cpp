@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "models/source.h"
-#include "planner/answer/answer_json.h"
+#include "planner/advice/answer_json.h"
 #include "planner/cli/commands.h"
 #include "support/errors.h"
 #include "support/units.h"

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/answer/changes.h"
-#include "planner/answer/text.h"
+#include "planner/advice/changes.h"
+#include "planner/advice/text.h"
 #include "planner/check/repair.h"
 #include "planner/check/report.h"
 #include "planner/cli/commands.h"

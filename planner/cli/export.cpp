@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "models/source.h"
-#include "planner/answer/answer_json.h"
+#include "planner/advice/answer_json.h"
 #include "planner/checkpoints/trained_state.h"
 #include "planner/checkpoints/trainer_output.h"
 #include "planner/cli/commands.h"

@@ -5,8 +5,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "planner/answer/answer_json.h"
-#include "planner/answer/text.h"
+#include "planner/advice/answer_json.h"
+#include "planner/advice/text.h"
 #include "support/errors.h"
 #include "support/files.h"
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "planner/answer/answer.h"
+#include "planner/advice/answer.h"
 
 namespace headroom {
 

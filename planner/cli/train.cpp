@@ -5,8 +5,8 @@
 
 #include "models/hub/repository.h"
 #include "models/weights/checkpoint.h"
-#include "planner/answer/answer_json.h"
-#include "planner/answer/text.h"
+#include "planner/advice/answer_json.h"
+#include "planner/advice/text.h"
 #include "planner/cli/commands.h"
 #include "planner/cli/printing.h"
 #include "planner/job/plan_file.h"

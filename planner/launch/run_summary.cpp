@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/answer/answer_json.h"
+#include "planner/advice/answer_json.h"
 #include "planner/job/plan_file.h"
 #include "support/units.h"
 

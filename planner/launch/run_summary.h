@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/answer/answer.h"
+#include "planner/advice/answer.h"
 #include "planner/launch/run_spec.h"
 #include "support/json.h"
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "models/source.h"
-#include "planner/answer/answer.h"
+#include "planner/advice/answer.h"
 #include "planner/question/flags.h"
 #include "planner/search/allowed.h"
 

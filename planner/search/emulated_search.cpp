@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "planner/hf/behaviour.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "planner/job/finding.h"
 #include "planner/job/model_parallelism.h"
 #include "planner/search/search.h"
-#include "planner/search/space.h"
+#include "planner/stacks/native/search/space.h"
 #include "planner/stacks/stacks.h"
 
 namespace headroom {

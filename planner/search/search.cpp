@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/search/degree_search.h"
+#include "planner/stacks/native/search/degree_search.h"
 
 namespace headroom {
 namespace {

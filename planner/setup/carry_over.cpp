@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "planner/answer/text.h"
+#include "planner/advice/text.h"
 #include "planner/setup/carry/ledger.h"
 #include "planner/setup/readers/readers.h"
 

@@ -1,7 +1,7 @@
 // Gives facts their meaning: headroom's flags for the job that the files describe, each with where it came from.
 #pragma once
 
-#include "planner/hf/versions.h"
+#include "planner/stacks/hf/versions.h"
 #include "planner/job/job.h"
 #include "planner/setup/facts.h"
 

@@ -1,7 +1,7 @@
 // DDP, DeepSpeed or FSDP, from Trainer's options, accelerate's config and DeepSpeed's.
 #include <algorithm>
 
-#include "planner/hf/behaviour.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "planner/setup/reading.h"
 
 namespace headroom::setup {

@@ -1,6 +1,6 @@
 #include <fmt/format.h>
 
-#include "planner/hf/rules.h"
+#include "planner/stacks/hf/rules.h"
 #include "planner/stacks/stacks.h"
 #include "support/units.h"
 

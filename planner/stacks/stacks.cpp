@@ -5,13 +5,13 @@
 #include <algorithm>
 #include <array>
 
-#include "planner/hf/hf_stack.h"
-#include "planner/hf/rules.h"
+#include "planner/stacks/hf/hf_stack.h"
+#include "planner/stacks/hf/rules.h"
 #include "planner/job/model_parallelism.h"
-#include "planner/megatron/megatron_stack.h"
-#include "planner/megatron/rules.h"
-#include "planner/native/native_stack.h"
-#include "planner/native/rules.h"
+#include "planner/stacks/megatron/megatron_stack.h"
+#include "planner/stacks/megatron/rules.h"
+#include "planner/stacks/native/native_stack.h"
+#include "planner/stacks/native/rules.h"
 #include "support/errors.h"
 #include "support/units.h"
 

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "data/batches.h"
-#include "planner/rules/operator_rules.h"
+#include "planner/operators/operator_rules.h"
 #include "runtime/executor/buffer_table.h"
 #include "runtime/executor/optimizers.h"
 #include "runtime/executor/value_files.h"

@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/kernels/cpu_kernels.h"
+#include "runtime/kernels/cpu/cpu_kernels.h"
 
 namespace headroom {
 

@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "planner/rules/kernel_table.h"
+#include "planner/operators/kernel_table.h"
 #include "runtime/operators/kernels.h"
 #include "support/units.h"
 

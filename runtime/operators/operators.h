@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "data/batches.h"
-#include "planner/rules/operator_rules.h"
+#include "planner/operators/operator_rules.h"
 #include "runtime/collectives/collectives.h"
 
 namespace headroom {

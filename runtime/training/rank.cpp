@@ -11,7 +11,7 @@
 #include "planner/cli/commands.h"
 #include "planner/launch/ranks.h"
 #include "planner/launch/resumption.h"
-#include "planner/native/native_stack.h"
+#include "planner/stacks/native/native_stack.h"
 #include "planner/schedule/verifier.h"
 #include "runtime/calibration/measure.h"
 #include "runtime/training/stopping.h"

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "helpers.h"
-#include "planner/hf/hf_stack.h"
+#include "planner/stacks/hf/hf_stack.h"
 #include "support/units.h"
 
 namespace headroom {

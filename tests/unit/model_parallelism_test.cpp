@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "helpers.h"
-#include "planner/native/native_stack.h"
+#include "planner/stacks/native/native_stack.h"
 #include "planner/schedule/pipeline.h"
 #include "planner/schedule/verifier.h"
 #include "planner/search/search.h"

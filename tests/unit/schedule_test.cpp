@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "helpers.h"
-#include "planner/native/native_stack.h"
+#include "planner/stacks/native/native_stack.h"
 #include "planner/schedule/program_builder.h"
 #include "planner/schedule/verifier.h"
 #include "planner/search/prediction.h"

@@ -6,7 +6,7 @@
 
 #include "helpers.h"
 #include "planner/schedule/verifier.h"
-#include "planner/search/space.h"
+#include "planner/stacks/native/search/space.h"
 #include "support/units.h"
 
 namespace headroom {

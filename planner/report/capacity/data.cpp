@@ -4,8 +4,8 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "planner/answer/answer_json.h"
-#include "planner/answer/changes.h"
+#include "planner/advice/answer_json.h"
+#include "planner/advice/changes.h"
 #include "planner/report/capacity/decisions.h"
 #include "planner/report/capacity/formats.h"
 #include "planner/report/capacity/ownership.h"

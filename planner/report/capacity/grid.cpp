@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "hw_profiles/this_machine.h"
-#include "planner/answer/findings.h"
-#include "planner/hf/hf_stack.h"
+#include "planner/advice/findings.h"
+#include "planner/stacks/hf/hf_stack.h"
 #include "planner/question/training_flags.h"
 #include "planner/report/capacity/ownership.h"
 #include "planner/search/search.h"

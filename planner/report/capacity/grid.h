@@ -4,7 +4,7 @@
 #include <optional>
 #include <span>
 
-#include "planner/answer/answer.h"
+#include "planner/advice/answer.h"
 #include "planner/report/capacity/request.h"
 #include "planner/report/estimates.h"
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <set>
 
-#include "planner/answer/changes.h"
+#include "planner/advice/changes.h"
 #include "planner/report/capacity/charts.h"
 #include "planner/report/capacity/formats.h"
 #include "planner/report/capacity/summary.h"

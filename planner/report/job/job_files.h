@@ -1,7 +1,7 @@
 // --html and --trace, of `fit`, `check`, `plan` and `train`. Each function does nothing where neither was given.
 #pragma once
 
-#include "planner/answer/answer.h"
+#include "planner/advice/answer.h"
 #include "planner/question/report_flags.h"
 #include "support/json.h"
 

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "planner/answer/changes.h"
-#include "planner/answer/text.h"
+#include "planner/advice/changes.h"
+#include "planner/advice/text.h"
 #include "planner/report/estimates.h"
 #include "planner/report/job/job_charts.h"
 #include "planner/report/memory_bands.h"

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "planner/answer/answer.h"
+#include "planner/advice/answer.h"
 #include "planner/report/job/history.h"
 
 namespace headroom::report {

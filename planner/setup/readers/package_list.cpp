@@ -3,7 +3,7 @@
 #include <cctype>
 #include <charconv>
 
-#include "planner/hf/versions.h"
+#include "planner/stacks/hf/versions.h"
 #include "planner/setup/readers/readers.h"
 
 namespace headroom::setup {

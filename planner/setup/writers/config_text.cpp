@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "planner/hf/behaviour.h"
+#include "planner/stacks/hf/behaviour.h"
 
 namespace headroom::setup {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/hf/behaviour.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "planner/setup/writers/config_text.h"
 #include "support/errors.h"
 #include "support/units.h"

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/hf/behaviour.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "planner/setup/readers/readers.h"
 #include "planner/setup/reading.h"
 #include "planner/setup/writers/config_text.h"

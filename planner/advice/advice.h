@@ -1,0 +1,17 @@
+// Simulates the remedies for a job on the hf or torch stack, to learn what each mistake costs and what would fit.
+#pragma once
+
+#include "planner/advice/answer.h"
+
+namespace headroom {
+
+struct Advice {
+  std::vector<Finding> findings;
+  std::vector<Change> changes;  // only where the job runs out of memory
+};
+
+// Names what wastes memory or time. Where the job does not fit, tries each change alone, and if none is enough, the
+// fewest together.
+Advice advise(const Job& job, const Prediction& current);
+
+}  // namespace headroom

@@ -1,0 +1,138 @@
+#include "planner/advice/answer.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "planner/advice/advice.h"
+#include "planner/advice/changes.h"
+#include "planner/advice/findings.h"
+#include "planner/advice/ways_out.h"
+#include "planner/stacks/hf/hf_stack.h"
+#include "planner/job/model_parallelism.h"
+#include "planner/search/search.h"
+#include "planner/stacks/stacks.h"
+
+namespace headroom {
+namespace {
+
+Answer explain(const Job& job, const Choices& choices, const Strategy& strategy) {
+  CriticalPath waits;
+  const Prediction prediction = predict(job, strategy, &waits);
+  const bool is_native = strategy.stack == Stack::native;
+  Advice advice = is_native ? Advice() : advise(job, prediction);
+  Answer answer{.job = job,
+                .prediction = prediction,
+                .trainable_parameters = strategy.tuning == Tuning::full ? job.model->parameter_count()
+                                                                        : hf::trainable_parameter_count(job, strategy),
+                .findings = diagnose(job, prediction, advice.findings),
+                .changes = std::move(advice.changes),
+                .waits = waits};
+  if (!choices.precision) {
+    answer.assumptions.push_back(fmt::format("--precision {}, {}", name_of(strategy.precision),
+                                             strategy.stack == Stack::hf
+                                                 ? "as Trainer has it with neither --bf16 nor --fp16"
+                                                 : "the default on " + job.cluster.gpu.name));
+  }
+  if (strategy.tuning != Tuning::full && choices.lora.targets.empty())
+    answer.assumptions.push_back(fmt::format("--lora-targets {}, as peft has it", strategy.lora.targets));
+  const auto assumed_settings = rules_of(strategy.stack).assumed_settings;
+  if (assumed_settings == nullptr) return answer;
+  if (const std::vector<std::string> settings = assumed_settings(job, strategy); !settings.empty())
+    answer.assumptions.push_back("--set " + join(settings, " --set "));
+  return answer;
+}
+
+void add_wider_changes(Answer& answer, const Choices& choices) {
+  for (Change& change : wider_changes(answer.job, answer.prediction, choices)) {
+    if (std::ranges::count(answer.changes, change.flags, &Change::flags) == 0)
+      answer.changes.push_back(std::move(change));
+  }
+}
+
+}  // namespace
+
+Answer answer_fit(const Job& job, const Choices& choices) {
+  Answer answer = explain(job, choices, with_defaults(job, choices));
+  const Strategy& strategy = answer.prediction.strategy;
+  std::vector<std::string> defaults;
+  if (!choices.sharding) defaults.push_back("--sharding " + name_of(strategy.sharding));
+  if (!choices.offload) defaults.push_back("--offload " + name_of(strategy.offload));
+  if (!choices.checkpointed_layers) defaults.emplace_back("--checkpointing none");
+  if (!choices.attention) defaults.push_back("--attention " + name_of(strategy.attention));
+  if (!choices.loss) defaults.push_back("--loss " + name_of(strategy.loss));
+  if (!choices.micro_batch) defaults.push_back(fmt::format("--micro-batch {}", strategy.micro_batch));
+  if (!defaults.empty()) answer.assumptions.push_back(join(defaults, " "));
+
+  if (answer.prediction.verdict != Verdict::gpu_oom && answer.prediction.verdict != Verdict::host_oom) return answer;
+  if (strategy.stack == Stack::native) answer.changes = single_changes(job, answer.prediction);
+  if (strategy.stack == Stack::native || answer.changes.empty()) add_wider_changes(answer, choices);
+  return answer;
+}
+
+Answer answer_largest(const Job& job, const Choices& choices, Dimension dimension) {
+  const Strategy given = with_defaults(job, choices);
+  const bool is_batch = dimension == Dimension::batch;
+  const auto sized = [&](int64_t value) {
+    std::pair question(job, choices);
+    if (!is_batch) {
+      question.first.workload.seq_len = value;
+      return question;
+    }
+    question.second.micro_batch = value;
+    question.second.grad_accum = choices.grad_accum.value_or(given.degrees.pipeline);
+    question.first.workload.global_batch =
+        value * choices.grad_accum.value_or(given.degrees.pipeline) * data_ranks(job, given.degrees);
+    return question;
+  };
+  const int64_t least = is_batch ? 1 : 2;
+  int64_t most = is_batch ? std::min(kLargestBatch, kMostMicroBatchTokens / job.workload.seq_len)
+                          : std::min(kLongestSequence, kMostMicroBatchTokens / given.micro_batch);
+  if (!is_batch && has_position_limit(job, given)) most = std::min(most, job.model->max_positions);
+
+  const int64_t found = largest_where(least, most, [&](int64_t value) {
+    const auto [sized_job, sized_choices] = sized(value);
+    return predict(sized_job, with_defaults(sized_job, sized_choices)).verdict == Verdict::fits;
+  });
+  const auto [sized_job, sized_choices] = sized(std::max(least, found));
+  Answer answer = answer_fit(sized_job, sized_choices);
+  answer.largest = {dimension, found < least ? 0 : found, found == most};
+  return answer;
+}
+
+Answer answer_plan(const Job& job, const Choices& choices) {
+  const Ranking ranking = rank_plans(job, choices);
+  Answer answer =
+      explain(job, choices, ranking.fastest ? ranking.fastest->strategy : find_leanest(job, choices).strategy);
+  answer.was_searched = ranking.had_choice;
+  if (job.cluster.gpus > 1 && !(choices.tensor_ranks && choices.pipeline_stages) && fixes_degrees(choices) &&
+      choices.stack != Stack::hf && choices.stack != Stack::torch) {
+    const char* const cause = choices.grad_accum    ? "--grad-accum"
+                              : choices.shard_ranks ? "shard_group"
+                              : choices.micro_batch ? "--micro-batch"
+                                                    : "--sharding";
+    answer.assumptions.push_back(fmt::format("--tp {} --pp {}, which are not searched once {} is given",
+                                             choices.degrees().tensor, choices.degrees().pipeline, cause));
+  }
+  const auto as_change = [&](const Prediction& rival) {
+    Change change{changed_flags(answer.prediction.strategy, rival.strategy, *job.model), rival};
+    for (const Setting setting : answer.prediction.strategy.settings.given()) {
+      if (!rival.strategy.settings[setting]) change.flags += fmt::format(" --set {}=default", rule_of(setting).key);
+    }
+    change.flags = std::string(trim(change.flags));
+    return change;
+  };
+  if (ranking.too_large) answer.too_large = as_change(*ranking.too_large);
+  std::ranges::transform(ranking.roomier, std::back_inserter(answer.roomier), as_change);
+  if (!ranking.fastest && answer.prediction.verdict != Verdict::invalid) add_wider_changes(answer, choices);
+  return answer;
+}
+
+WholeJob whole_job_of(const Answer& answer, int64_t updates, int64_t mean_tokens) {
+  Job typical = answer.job;
+  // Our runtime pads nothing.
+  if (answer.prediction.strategy.stack == Stack::native) typical.workload.seq_len = std::max<int64_t>(2, mean_tokens);
+  return {updates, static_cast<double>(updates) * predict(typical, answer.prediction.strategy).step_seconds};
+}
+
+}  // namespace headroom

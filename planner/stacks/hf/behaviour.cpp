@@ -1,0 +1,147 @@
+#include "planner/stacks/hf/behaviour.h"
+
+namespace headroom::hf {
+
+Versions versions_of(const Settings& settings) {
+  return {.torch = settings[Setting::torch].value_or(kNewestTorch),
+          .transformers = settings[Setting::transformers].value_or(kNewestTransformers),
+          .deepspeed = settings[Setting::deepspeed].value_or(kNewestDeepSpeed)};
+}
+
+OptimizerImpl trainer_optimizer_impl(const Versions& versions, bool is_cpu) {
+  if (versions.have(Trait::defaults_to_fused_adamw) && versions.have(Trait::fused_adam_is_mature))
+    return OptimizerImpl::fused;
+  const bool batches =
+      versions.have(Trait::defaults_to_torch_adamw) && versions.have(Trait::has_foreach_adam) && !is_cpu;
+  return batches ? OptimizerImpl::foreach : OptimizerImpl::single;
+}
+
+Behaviour::Behaviour(const Job& job, const Strategy& strategy)
+    : versions(versions_of(strategy.settings)),
+      dialect(dialect_of(job.model->family)),
+      is_hf(strategy.stack == Stack::hf),
+      job_(job),
+      strategy_(strategy),
+      settled_(strategy.settings) {
+  if (!is_hf) versions.transformers = kNewestTransformers;
+  assume(Setting::torch, versions.torch);
+  assume(Setting::transformers, versions.transformers);
+  assume(Setting::deepspeed, versions.deepspeed);
+  settle_types();
+  settle_model_code();
+  settle_deepspeed();
+  settle_fsdp();
+}
+
+void Behaviour::assume(Setting setting, int64_t value) {
+  if (settled_[setting].value_or(kAuto) == kAuto) settled_[setting] = value;
+}
+
+void Behaviour::settle_types() {
+  const Precision precision = strategy_.precision;
+  const bool is_full = strategy_.tuning == Tuning::full;
+  const bool is_unsharded = strategy_.sharding <= Sharding::ddp;
+  // Under Trainer, only DeepSpeed keeps an fp32 master of a whole 16-bit model.
+  uses_deepspeed = is_zero(strategy_.sharding) || (is_hf && is_unsharded && is_full && is_mixed(precision));
+
+  const bool keeps_fp32_weights =
+      is_fsdp(strategy_.sharding) ? false : is_amp(precision) || (is_mixed(precision) && is_full && !uses_deepspeed);
+  weight_dtype = keeps_fp32_weights ? DType::fp32 : strategy_.compute_dtype();
+
+  // --bf16 on 16-bit weights is usual. --fp16 is not, since the gradient scaler refuses 16-bit gradients.
+  // With FSDP, either one would make accelerate keep fp32 shards.
+  const bool usually_autocasts = is_hf && !uses_deepspeed && !(is_fsdp(strategy_.sharding) && is_pure(precision)) &&
+                                 (precision != Precision::pure_fp16 || !is_full);
+  assume(Setting::autocast, precision != Precision::fp32 && (keeps_fp32_weights || usually_autocasts) ? 1 : 0);
+  if (is_on(Setting::autocast) && precision != Precision::fp32) autocast = strategy_.compute_dtype();
+
+  checkpoint_dtype = job_.model->checkpoint_dtype.value_or(DType::bf16);
+  const bool is_converted_later = is_mixed(precision) && is_full && is_hf;
+  const DType library_dtype = has(Trait::is_version_5) ? checkpoint_dtype : DType::fp32;
+  const DType stated_dtype = is_amp(precision) ? DType::fp32 : weight_dtype;
+  assume(Setting::load_dtype, static_cast<int64_t>(is_converted_later ? library_dtype : stated_dtype));
+  load_dtype = static_cast<DType>(value(Setting::load_dtype));
+}
+
+void Behaviour::settle_model_code() {
+  assume(Setting::padded, is_hf ? 1 : 0);
+  // torchtitan and torchtune raise the logits to fp32. The loops from before FSDP2, such as LitGPT's, did not.
+  assume(Setting::upcast_logits, (is_hf ? reaches(dialect.fp32_logits_since) : has(Trait::has_fsdp2)) ? 1 : 0);
+  assume(Setting::use_cache, has(Trait::is_version_5) ? 0 : 1);
+  assume(Setting::use_reentrant, has(Trait::is_version_5) ? 0 : 1);
+  assume(Setting::kbit_upcast, is_hf ? 1 : 0);
+  assume(Setting::double_quant, is_hf ? 0 : 1);
+  // Trainer evaluates eight samples at a time, whatever the training batch.
+  assume(Setting::eval_batch, is_on(Setting::eval_samples) ? 8 : 0);
+
+  // DeepSpeed has its own fused Adam, which the configs in transformers' documentation ask for.
+  assume(Setting::optimizer_impl,
+         static_cast<int64_t>(uses_deepspeed || !is_hf ? OptimizerImpl::fused
+                                                       : trainer_optimizer_impl(versions, job_.cluster.is_cpu())));
+}
+
+// Defaults are those of deepspeed/runtime/zero/config.py, and "auto" is as HfTrainerDeepSpeedConfig fills it in.
+void Behaviour::settle_deepspeed() {
+  const int64_t hidden = job_.model->hidden_width();
+  const auto assume_size = [this](Setting setting, int64_t fallback, int64_t automatic) {
+    assume(setting, settled_[setting] == kAuto ? automatic : fallback);
+  };
+  assume_size(Setting::reduce_bucket_size, 500'000'000, hidden * hidden);
+  assume_size(Setting::stage3_prefetch_bucket_size, 50'000'000, hidden * hidden * 9 / 10);
+  assume_size(Setting::stage3_param_persistence_threshold, 100'000, 10 * hidden);
+  assume(Setting::allgather_bucket_size, 500'000'000);
+  assume(Setting::sub_group_size, 1'000'000'000);
+  assume(Setting::stage3_model_persistence_threshold, INT64_MAX);
+  assume(Setting::stage3_max_live_parameters, 1'000'000'000);
+  assume(Setting::stage3_max_reuse_distance, 1'000'000'000);
+  assume(Setting::buffer_count, 5);
+  assume(Setting::buffer_size, 100'000'000);
+  assume(Setting::max_in_cpu, 1'000'000'000);
+  assume(Setting::zero_init, 1);
+  assume(Setting::contiguous_gradients, 1);
+  assume(Setting::overlap_comm, strategy_.sharding == Sharding::zero3 ? 1 : 0);
+  assume(Setting::pin_memory, has(Trait::pins_by_default) ? 1 : 0);
+}
+
+void Behaviour::settle_fsdp() {
+  assume(Setting::fsdp_version, has(Trait::defaults_to_fsdp2) && has(Trait::has_fsdp2) ? 2 : 1);
+  assume(Setting::fsdp_wrap, 1);
+  assume(Setting::fsdp_prefetch, static_cast<int64_t>(FsdpPrefetch::backward));
+  assume(Setting::fsdp_no_sync, is_hf && has(Trait::accumulates_without_sync) ? 1 : 0);
+  assume(Setting::fsdp_state_dict, is_hf ? 1 : 0);
+  assume(Setting::cpu_ram_efficient_loading, is_hf ? 0 : 1);
+  // torchtitan reduces in fp32. accelerate and DeepSpeed use the type of the arithmetic.
+  const bool reduces_in_fp32 = !is_hf && value(Setting::fsdp_version) == 2 && !is_pure(strategy_.precision);
+  assume(Setting::grad_dtype, static_cast<int64_t>(reduces_in_fp32 ? DType::fp32 : weight_dtype));
+}
+
+eager::AttentionCall Behaviour::attention_call(const Operator& op, int64_t samples) const {
+  const AttentionShape& shape = op.attention;
+  const int64_t tokens = job_.workload.seq_len;
+  const bool is_windowed = shape.window_tokens > 0 && tokens >= shape.window_tokens;
+  const bool is_flash = strategy_.attention == Attention::flash;
+  const bool has_mask = !is_flash && (is_on(Setting::padded) || is_windowed);
+  // torchtune and torchtitan repeat them for SDPA.
+  const bool flash_groups = has(Trait::flash_takes_grouped_keys) || dialect.flash_always_groups_keys;
+  const bool sdpa_groups = is_hf && has(Trait::sdpa_takes_grouped_keys) && !has_mask && shape.head_width <= 256;
+  const bool is_grouped = is_flash ? flash_groups : strategy_.attention == Attention::sdpa && sdpa_groups;
+  return {.samples = samples,
+          .tokens = tokens,
+          .heads = shape.heads,
+          .kv_heads = is_grouped ? shape.kv_heads : shape.heads,
+          .head_width = shape.head_width,
+          .dropout = op.dropout,
+          .dtype = autocast.value_or(weight_dtype),
+          .has_mask = has_mask};
+}
+
+eager::AttentionKernel Behaviour::attention_kernel(const eager::AttentionCall& call) const {
+  if (strategy_.attention == Attention::flash) return eager::AttentionKernel::flash;
+  const bool is_first_release = !has(Trait::sdpa_takes_masks);
+  return eager::choose_kernel(call, {.compute_capability = job_.cluster.gpu.compute_capability,
+                                     .has_sdpa = has(Trait::has_sdpa),
+                                     .efficient_takes_masks = !is_first_release,
+                                     .widest_flash_head = is_first_release ? 128 : 256});
+}
+
+}  // namespace headroom::hf

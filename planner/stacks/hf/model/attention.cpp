@@ -1,0 +1,144 @@
+// From the projections' outputs to the input of the output projection: RoPE, the cache, and the three ways to attend.
+#include "planner/stacks/hf/model/modules.h"
+
+namespace headroom::hf {
+namespace {
+
+using eager::AttentionCall;
+using eager::AttentionKernel;
+
+// x * cos + rotate_half(x) * sin, on the leading part of each head.
+Tensor rotate(const Pass& pass, const Operator& rope, const Tensor& x) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  if (behaviour.fuses_kernels()) return eager::mul_constant(x);
+  const int64_t rotated_elements = x.elements / rope.slice_width * rope.rotary_width;
+  const bool is_partial = rotated_elements < x.elements;
+  const Tensor part = is_partial ? eager::slice(x, rotated_elements) : x;
+  const Tensor rest = is_partial ? eager::slice(x, x.elements - rotated_elements) : Tensor();
+
+  Tensor result = eager::mul(part, pass.cosines);
+  const Tensor first_half = eager::slice(part, rotated_elements / 2);
+  Tensor turned = eager::slice(part, rotated_elements - first_half.elements);
+  turned = eager::mul_constant(turned);
+  turned = eager::cat(turned, first_half);
+  turned = eager::mul(turned, pass.sines);
+  result = eager::add(result, turned);
+  turned = {};
+  if (is_partial) return eager::cat(result, rest);
+  return behaviour.dialect.concatenates_after_rope ? eager::clone(result) : result;
+}
+
+// A batched product needs samples and heads as one dimension, which takes a copy unless the heads already lie so.
+Tensor batched(const Tensor& x, const AttentionCall& call, bool is_head_major) {
+  return call.samples > 1 && !is_head_major ? eager::clone(x) : x;
+}
+
+struct Heads {
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  bool query_is_head_major = false;
+  bool keys_are_head_major = false;
+};
+
+Attended eager_attention(const Pass& pass, const Operator& op, const AttentionCall& call, const Heads& heads,
+                         const Tensor& mask) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  const Dialect& dialect = behaviour.dialect;
+  Tensor scores;
+  {
+    const auto operand = [&](const Tensor& x, bool is_head_major) {
+      return batched(eager::lowered(dialect.has_fp32_scores ? eager::to(x, DType::fp32) : x), call, is_head_major);
+    };
+    const Tensor query = operand(heads.query, heads.query_is_head_major);
+    const Tensor key = operand(heads.key, heads.query_is_head_major || heads.keys_are_head_major);
+    scores = eager::matmul(query, key, call.score_elements(), call.head_width);
+  }
+  scores = eager::mul_constant(scores);
+  if (op.softcap > 0) scores = run_softcap(std::move(scores));
+  scores = mask ? eager::add(scores, mask) : eager::mul_constant(scores);
+  if (!behaviour.reaches(dialect.clamped_scores_until)) scores = eager::maximum(scores);
+
+  const bool is_fp32 = behaviour.is_hf && behaviour.reaches(dialect.fp32_softmax_since);
+  Tensor probabilities = eager::softmax(scores, is_fp32 ? DType::fp32 : scores.dtype);
+  probabilities = eager::to(probabilities, dialect.has_fp32_scores ? heads.value.dtype : heads.query.dtype);
+  scores = {};
+  probabilities = eager::dropout(probabilities, op.dropout);
+
+  Tensor output = batched(eager::lowered(heads.value), call, heads.keys_are_head_major);
+  output = eager::matmul(probabilities, output, heads.query.elements, call.tokens);
+  if (call.samples > 1) output = eager::transposed(output);
+  return {eager::clone(output), probabilities};
+}
+
+// With padding, flash-attn packs the real tokens before its kernel and spreads them out again after it.
+Tensor flash_attention(const Pass& pass, const AttentionCall& call, const Heads& heads) {
+  const bool is_padded = pass.process.behaviour.is_on(Setting::padded);
+  std::array inputs = {heads.query, heads.key, heads.value};
+  for (Tensor& input : inputs) {
+    input = eager::to(input, call.dtype);
+    if (is_padded) input = eager::gather(input, input.elements);
+  }
+  const Tensor output = eager::fused_attention(AttentionKernel::flash, call, inputs[0], inputs[1], inputs[2], {});
+  return is_padded ? eager::gather(output, output.elements) : output;
+}
+
+Tensor sdpa(const Pass& pass, const AttentionCall& call, Heads heads, const Tensor& mask) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  if (behaviour.has(Trait::always_makes_sdpa_inputs_contiguous)) {
+    if (!heads.query_is_head_major) heads.query = eager::clone(heads.query);
+    if (!heads.keys_are_head_major) heads.key = eager::clone(heads.key);
+    if (!heads.keys_are_head_major) heads.value = eager::clone(heads.value);
+    heads.query_is_head_major = true;
+  }
+  const AttentionKernel kernel = behaviour.attention_kernel(call);
+  const Tensor output =
+      eager::fused_attention(kernel, call, heads.query, heads.key, heads.value, call.has_mask ? mask : Tensor());
+  // The flash kernels lay their output out as the queries are, and the projection needs it token by token.
+  const bool is_head_major =
+      kernel == AttentionKernel::math || (kernel != AttentionKernel::efficient && heads.query_is_head_major);
+  return is_head_major ? eager::clone(output) : output;
+}
+
+}  // namespace
+
+Attended run_attention(const Pass& pass, const Operator& op, const Operator* rope, Tensor query, Tensor key,
+                       Tensor value) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  AttentionCall call = behaviour.attention_call(op, pass.samples);
+  if (!pass.process.engine.modes.is_training) call.dropout = 0;
+  Heads heads{std::move(query), std::move(key), std::move(value)};
+  if (rope != nullptr) {
+    const Tensor rotated = rotate(pass, *rope, heads.query);
+    heads.key = rotate(pass, *rope, heads.key);
+    heads.query = rotated;
+    heads.query_is_head_major = behaviour.dialect.concatenates_after_rope;
+  }
+  if (pass.key_value_cache != nullptr) {
+    for (Tensor* cached : {&heads.key, &heads.value}) {
+      if (behaviour.has(Trait::cache_copies_keys)) *cached = eager::clone(*cached);
+      cached->count_as(MemoryKind::activations);
+      pass.key_value_cache->push_back(*cached);
+    }
+    heads.keys_are_head_major = behaviour.has(Trait::cache_copies_keys);
+  }
+
+  const std::array unrepeated = {heads.key, heads.value};
+  if (const int64_t times = call.kv_heads / op.attention.kv_heads; times > 1) {
+    heads.key = eager::repeat(heads.key, times);
+    heads.value = eager::repeat(heads.value, times);
+    heads.keys_are_head_major = true;
+  }
+  const Tensor& mask = op.attention.window_tokens > 0 ? pass.window_mask : pass.mask;
+  switch (pass.process.strategy.attention) {
+    case Attention::eager:
+      return eager_attention(pass, op, call, heads, mask);
+    case Attention::flash:
+      return {flash_attention(pass, call, heads)};
+    case Attention::sdpa:
+      break;
+  }
+  return {sdpa(pass, call, heads, mask)};
+}
+
+}  // namespace headroom::hf

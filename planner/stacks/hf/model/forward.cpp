@@ -1,0 +1,234 @@
+// Runs a model's operators as transformers' modules, keeping each value for as long as the Python code does.
+#include <algorithm>
+
+#include "planner/stacks/hf/model/modules.h"
+
+namespace headroom::hf {
+namespace {
+
+bool is_norm(OperatorKind kind) { return kind == OperatorKind::rms_norm || kind == OperatorKind::layer_norm; }
+
+class BlockRun {
+ public:
+  BlockRun(const Pass& pass, size_t block)
+      : pass_(pass),
+        index_(block),
+        block_(pass.process.job.model->blocks[block]),
+        values_(block_.value_widths.size()),
+        last_user_(block_.value_widths.size(), nullptr) {
+    for (const Operator& op : block_.operators) {
+      for (const size_t input : op.inputs) last_user_[input] = &op;
+    }
+  }
+
+  Tensor run(const Tensor& input) {
+    values_[kBlockInput] = input;
+    for (size_t index = 0; index < block_.operators.size(); ++index) {
+      const Operator& op = block_.operators[index];
+      if (op.kind == OperatorKind::add) module_input_ = {};
+      Tensor output = run(op, pass_.process.weights.of(index_, index));
+      for (const size_t value : op.inputs) {
+        if (last_user_[value] == &op) values_[value] = {};
+      }
+      if (output) store(op, std::move(output));
+    }
+    return values_.back();
+  }
+
+ private:
+  void store(const Operator& op, Tensor output) {
+    const size_t value = op.outputs[0];
+    const Operator* const user = last_user_[value];
+    // act(gate(x)) * up(x) applies the activation before it projects up.
+    if (op.kind == OperatorKind::linear && user != nullptr && user->kind == OperatorKind::gated_activation &&
+        user->inputs[0] == value && !pass_.process.behaviour.fuses_kernels()) {
+      output = run_activation(pass_, *user, output);
+      gate_is_activated_ = true;
+    }
+    if (is_norm(op.kind) && op.slice_width == block_.value_widths[kBlockInput]) {
+      // The attention or MLP module that comes next is a call of its own, which holds its input.
+      pass_.wrapper.enter_module({}, false);
+      module_input_ = output;
+    }
+    values_[value] = std::move(output);
+  }
+
+  Tensor look_up(const Module& module, int64_t elements) const {
+    return pass_.call(module, {}, [&] { return eager::gather(pass_.use(module.weight), elements); });
+  }
+
+  void split(const Operator& op) {
+    SmallList<int64_t, eager::kMostOutputs> elements;
+    for (const size_t output : op.outputs) elements.push_back(pass_.tokens() * block_.value_widths[output]);
+    const auto parts = eager::split(values_[op.inputs[0]], {elements.data(), elements.size()});
+    for (size_t part = 0; part < parts.size(); ++part) values_[op.outputs[part]] = parts[part];
+  }
+
+  Tensor attend(const Operator& op) {
+    const auto take = [&](size_t input) { return std::exchange(values_[op.inputs[input]], {}); };
+    Attended attended = run_attention(pass_, op, rope_, take(0), take(1), take(2));
+    probabilities_ = std::move(attended.probabilities);
+    return std::move(attended.output);
+  }
+
+  Tensor run(const Operator& op, const OperatorModules& modules) {
+    const Tensor& x = values_[op.inputs.empty() ? kBlockInput : op.inputs[0]];
+    switch (op.kind) {
+      case OperatorKind::embedding:
+        return look_up(modules[0].base, pass_.tokens() * block_.value_widths[op.outputs[0]]);
+      case OperatorKind::position_embedding:
+        return eager::add(x, look_up(modules[0].base, x.elements / pass_.samples));
+      case OperatorKind::rms_norm:
+      case OperatorKind::layer_norm:
+        return run_norm(pass_, op, modules[0].base, x);
+      case OperatorKind::linear:
+        return run_linear(pass_, modules[0], x);
+      case OperatorKind::split:
+        split(op);
+        break;
+      case OperatorKind::rope:
+        // transformers rotates only once all three projections are made.
+        rope_ = &op;
+        return x;
+      case OperatorKind::attention:
+        return attend(op);
+      case OperatorKind::activation:
+        return run_activation(pass_, op, x);
+      case OperatorKind::gated_activation: {
+        const bool is_ready = gate_is_activated_ || pass_.process.behaviour.fuses_kernels();
+        return run_gate(pass_, is_ready ? x : run_activation(pass_, op, x), values_[op.inputs[1]]);
+      }
+      case OperatorKind::add:
+        return eager::add(x, values_[op.inputs[1]]);
+      case OperatorKind::dropout:
+        return eager::dropout(x, op.dropout);
+      case OperatorKind::scale:
+        return eager::mul_constant(x);
+      case OperatorKind::experts:
+        return run_experts(pass_, op, modules, x);
+      case OperatorKind::gather:
+      case OperatorKind::scatter:
+      case OperatorKind::loss:
+        break;
+    }
+    return {};
+  }
+
+  const Pass& pass_;
+  size_t index_;
+  const Block& block_;
+  SmallList<Tensor, 32> values_;
+  SmallList<const Operator*, 32> last_user_;
+  const Operator* rope_ = nullptr;
+  bool gate_is_activated_ = false;
+  Tensor module_input_;
+  Tensor probabilities_;
+};
+
+// RoPE's table and the masks, which follow the type of the hidden states.
+void prepare_shared_inputs(Pass& pass, DType hidden_dtype) {
+  const Process& process = pass.process;
+  const Behaviour& behaviour = process.behaviour;
+  const int64_t length = process.job.workload.seq_len;
+  const Attention attention = process.strategy.attention;
+  const bool is_boolean = attention == Attention::sdpa && behaviour.has(Trait::builds_boolean_masks);
+  // Models with a causal buffer in each layer take only the padding from outside.
+  const bool eager_needs_mask = behaviour.is_hf && behaviour.reaches(behaviour.dialect.causal_buffer_until);
+  const DType table_dtype = behaviour.is_hf ? hidden_dtype : behaviour.autocast.value_or(hidden_dtype);
+
+  for (const Block& block : process.job.model->blocks) {
+    for (const Operator& op : block.operators) {
+      if (op.kind == OperatorKind::rope && !pass.cosines) {
+        for (Tensor* table : {&pass.cosines, &pass.sines}) {
+          *table = process.engine.computed(behaviour.dialect.rope_tables * length * op.rotary_width, table_dtype);
+          table->elements = length * op.rotary_width;
+        }
+      }
+      Tensor& mask = op.attention.window_tokens > 0 ? pass.window_mask : pass.mask;
+      if (op.kind != OperatorKind::attention || mask) continue;
+      if (attention == Attention::eager ? eager_needs_mask : behaviour.attention_call(op, pass.samples).has_mask)
+        mask = process.engine.computed(pass.tokens() * length, is_boolean ? DType::byte : hidden_dtype);
+    }
+  }
+}
+
+Tensor run_layer(Pass pass, size_t block, const Tensor& input) {
+  const Process& process = pass.process;
+  const std::vector<Operator>& operators = process.job.model->blocks[block].operators;
+  // A checkpoint keeps only its own layer's mask alive.
+  const bool is_windowed =
+      std::ranges::find(operators, OperatorKind::attention, &Operator::kind)->attention.window_tokens > 0;
+  (is_windowed ? pass.mask : pass.window_mask) = {};
+  const auto layer = [pass, block](const Tensor& x) {
+    return pass.call({}, x, [&] { return BlockRun(pass, block).run(x); });
+  };
+  if (process.job.model->blocks[block].layer >= process.strategy.checkpointed_layers) return layer(input);
+  const bool is_selective = process.strategy.checkpointing_is_selective;
+  const bool is_reentrant = process.behaviour.is_on(Setting::use_reentrant) && !is_selective;
+  return eager::checkpoint(input, layer,
+                           {is_reentrant, is_selective, is_reentrant ? pass.wrapper.leaked_inputs() : nullptr});
+}
+
+// enable_input_require_grads: checkpointing needs a path for gradients through frozen layers.
+Tensor requiring_gradient(const Tensor& x) {
+  eager::Leaf source;
+  Tensor output = x.engine->record(x, {{.engine = x.engine, .producer = &source}}, {x}, [](eager::Backward&) {});
+  if (output.producer != nullptr) output.producer->inputs[0].node = nullptr;
+  return output;
+}
+
+}  // namespace
+
+ModelOutput run_model(const Process& process, Wrapper& wrapper, int64_t samples) {
+  Engine& engine = process.engine;
+  const std::vector<Block>& blocks = process.job.model->blocks;
+  const bool is_checkpointed = engine.modes.is_training && process.strategy.checkpointed_layers > 0;
+  std::vector<Tensor> cache;
+  Pass pass{process, wrapper, samples};
+  if (process.behaviour.is_on(Setting::use_cache) && !is_checkpointed) pass.key_value_cache = &cache;
+
+  Tensor hidden;
+  Tensor embeddings;
+  for (size_t block = 0; block + 1 < blocks.size(); ++block) {
+    const bool is_layer = blocks[block].role == BlockRole::layer;
+    if (is_layer && blocks[block].layer == 0) {
+      if (is_checkpointed && !hidden.requires_grad()) hidden = requiring_gradient(hidden);
+      prepare_shared_inputs(pass, hidden.dtype);
+    }
+    const Scoped offloading(engine.modes.offloads_saved, is_layer && process.strategy.offload.activations);
+    wrapper.enter_block(block);
+    hidden = is_layer ? run_layer(pass, block, hidden) : BlockRun(pass, block).run(hidden);
+    wrapper.leave_block(block);
+    if (block == 0) embeddings = hidden;
+  }
+  embeddings = pass.cosines = pass.sines = pass.mask = pass.window_mask = {};
+
+  const size_t head = blocks.size() - 1;
+  if (engine.modes.is_training) engine.recorder.set_phase(Phase::loss);
+  wrapper.enter_block(head);
+  ModelOutput output = run_loss(pass, blocks[head].operators[0], process.weights.of(head, 0)[0], hidden);
+  wrapper.leave_block(head);
+  output.key_value_cache = std::move(cache);
+  return output;
+}
+
+std::vector<Tensor> make_model_buffers(const Process& process) {
+  const Behaviour& behaviour = process.behaviour;
+  const Model& model = *process.job.model;
+  const int64_t positions = std::min(model.max_positions, kLongestSequence);
+  std::vector<Tensor> buffers;
+  for (const Block& block : model.blocks) {
+    if (block.role != BlockRole::layer) continue;
+    if (!behaviour.reaches(behaviour.dialect.causal_buffer_until))
+      buffers.push_back(process.engine.empty(positions * positions, DType::byte, MemoryKind::staging));
+    const auto rope = std::ranges::find(block.operators, OperatorKind::rope, &Operator::kind);
+    if (rope == block.operators.end() || behaviour.reaches(behaviour.dialect.rope_buffer_until)) continue;
+    for (int table = 0; table < 2; ++table) {
+      buffers.push_back(process.engine.empty(std::max(positions, process.job.workload.seq_len) * rope->rotary_width,
+                                             behaviour.weight_dtype, MemoryKind::staging));
+    }
+  }
+  return buffers;
+}
+
+}  // namespace headroom::hf

@@ -1,0 +1,131 @@
+// The head and the loss, which for a large vocabulary hold more than any layer.
+#include <bit>
+
+#include "planner/stacks/hf/model/modules.h"
+#include "support/units.h"
+
+namespace headroom::hf {
+namespace {
+
+using eager::Backward;
+
+// torchtune's CEWithChunkedOutputLoss.
+constexpr int64_t kLeanLossChunks = 8;
+
+Tensor project(const Pass& pass, const Operator& op, const LinearModule& head, const Tensor& x) {
+  Tensor logits = run_linear(pass, head, x);
+  logits.count_as(MemoryKind::logits);
+  if (op.softcap == 0) return logits;
+  const Scoped as_logits(pass.process.engine.modes.kind, MemoryKind::logits);
+  return run_softcap(std::move(logits));
+}
+
+// torch.compile keeps the 16-bit logits and one number a row, and writes the gradient over them.
+Tensor compiled_loss(const Tensor& logits) {
+  Engine& engine = *logits.engine;
+  engine.recorder.launch_pointwise(static_cast<double>(logits.bytes()));
+  return engine.record(engine.empty(1, DType::fp32), {logits}, {logits}, [](Backward& pass) {
+    pass.engine.recorder.launch_pointwise(2 * static_cast<double>(pass.saved(0).bytes()));
+    pass.results[0] = pass.saved(0);
+  });
+}
+
+ModelOutput transformers_loss(const Pass& pass, Tensor logits) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  const Scoped as_logits(pass.process.engine.modes.kind, MemoryKind::logits);
+  if (behaviour.is_on(Setting::compiled)) return {compiled_loss(logits), logits};
+  const int64_t vocabulary = pass.process.job.model->vocabulary;
+  const bool is_raised = behaviour.is_on(Setting::upcast_logits);
+  const Tensor raised = is_raised ? eager::to(logits, DType::fp32) : logits;
+  if (!behaviour.has(Trait::keeps_16_bit_logits)) logits = raised;
+  if (behaviour.has(Trait::shifts_labels)) return {eager::cross_entropy(raised, vocabulary), logits};
+
+  // Leaving out each sample's last position takes a copy, unless there is only one sample.
+  const int64_t length = pass.process.job.workload.seq_len;
+  Tensor shifted = eager::slice(raised, raised.elements / length * (length - 1));
+  if (pass.samples > 1) shifted = eager::clone(shifted);
+  return {eager::cross_entropy(shifted, vocabulary), logits};
+}
+
+// Every chunk's logits are made first, and each is raised to fp32 in its turn.
+Tensor lean_loss(const Pass& pass, const Operator& op, const LinearModule& head, const Tensor& x, int64_t chunks) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  std::vector<Tensor> logits;
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    const Tensor part = chunks == 1 ? x : eager::slice(x, ceil_div(pass.tokens(), chunks) * head.in_width);
+    logits.push_back(project(pass, op, head, part));
+  }
+  const Scoped as_logits(pass.process.engine.modes.kind, MemoryKind::logits);
+  Tensor sum;
+  for (const Tensor& part : logits) {
+    // Only torchtune's chunked loss is sure to be compiled along with the layers.
+    const Tensor loss =
+        behaviour.is_on(Setting::compiled) && chunks > 1
+            ? compiled_loss(part)
+            : eager::cross_entropy(behaviour.is_on(Setting::upcast_logits) ? eager::to(part, DType::fp32) : part,
+                                   head.out_width);
+    sum = sum ? eager::add(sum, loss) : loss;
+  }
+  return sum;
+}
+
+// Each chunk is checkpointed, so only one chunk's logits exist at a time.
+Tensor checkpointed_loss(const Pass& pass, const Operator& op, const LinearModule& head, const Tensor& x) {
+  // More chunks than these repeat what the first ones allocate.
+  constexpr int64_t kMostChunks = 64;
+  const int64_t chunk_tokens = std::min(pass.tokens(), pass.process.strategy.loss_chunk_tokens);
+  const auto chunk_loss = [pass, &op, &head](const Tensor& part) {
+    const Tensor logits = project(pass, op, head, part);
+    const Scoped as_logits(pass.process.engine.modes.kind, MemoryKind::logits);
+    return eager::cross_entropy(eager::to(logits, DType::fp32), head.out_width);
+  };
+  Tensor sum;
+  for (int64_t chunk = 0; chunk < std::min(kMostChunks, ceil_div(pass.tokens(), chunk_tokens)); ++chunk) {
+    const Tensor loss = eager::checkpoint(eager::slice(x, chunk_tokens * head.in_width), chunk_loss, {});
+    sum = sum ? eager::add(sum, loss) : loss;
+  }
+  return sum;
+}
+
+// Liger's fused linear cross-entropy makes both gradients in the forward pass, a chunk of logits at a time.
+Tensor fused_loss(const Pass& pass, const LinearModule& head, const Tensor& x) {
+  return pass.call(head.base, x, [&] {
+    Engine& engine = pass.process.engine;
+    const Tensor weight = pass.use(head.base.weight);
+    const DType dtype = engine.modes.autocast.value_or(x.dtype);
+    const Tensor weight_gradient = weight.requires_grad() ? engine.computed(weight.elements, weight.dtype) : Tensor();
+    const Tensor input_gradient = engine.computed(x.elements, x.dtype);
+    const Tensor cast_weight = eager::lowered(weight);
+
+    // A chunk's logits are about as large as the input. The last chunk's are still alive while the next's are made.
+    const auto chunk_tokens = static_cast<int64_t>(
+        std::bit_ceil(static_cast<uint64_t>(ceil_div(pass.tokens(), ceil_div(head.out_width, head.in_width)))));
+    const int64_t chunk_elements = std::min(chunk_tokens, pass.tokens()) * head.out_width;
+    const std::array chunks = {engine.empty(chunk_elements, dtype, MemoryKind::logits),
+                               engine.empty(chunk_elements, dtype, MemoryKind::logits)};
+    // Each chunk has its products, a kernel that turns logits into their gradient, and a sum for the weight's.
+    const int64_t tokens = chunk_elements / head.out_width;
+    const double count = static_cast<double>(pass.tokens()) / static_cast<double>(tokens);
+    const double products = count * (weight.requires_grad() ? 3 : 2);
+    const eager::Product product = eager::linear_product(engine, tokens, head.in_width, head.out_width, dtype);
+    engine.recorder.launch_product({products * product.flops, products * product.elements, dtype});
+    const int64_t summed_bytes = weight_gradient ? weight_gradient.bytes() : 0;
+    engine.recorder.add_traffic(3 * count * static_cast<double>(chunks[0].bytes() + summed_bytes), products + count);
+    return engine.record(engine.empty(1, DType::fp32), {x, weight}, {input_gradient, weight_gradient},
+                         [](Backward& backward) { backward.results = {backward.saved(0), backward.saved(1)}; });
+  });
+}
+
+}  // namespace
+
+ModelOutput run_loss(const Pass& pass, const Operator& op, const LinearModule& head, const Tensor& x) {
+  const bool is_hf = pass.process.behaviour.is_hf;
+  // Evaluation returns the logits, so the losses that avoid them stand aside.
+  const Loss loss = pass.process.engine.modes.is_training ? pass.process.strategy.loss : Loss::plain;
+  if (loss == Loss::fused) return {fused_loss(pass, head, x)};
+  if (is_hf && loss == Loss::chunked) return {checkpointed_loss(pass, op, head, x)};
+  if (is_hf) return transformers_loss(pass, project(pass, op, head, x));
+  return {lean_loss(pass, op, head, x, loss == Loss::chunked ? kLeanLossChunks : 1)};
+}
+
+}  // namespace headroom::hf

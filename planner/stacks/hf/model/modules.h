@@ -1,0 +1,62 @@
+// transformers', peft's and bitsandbytes' modules, line by line as far as they allocate.
+#pragma once
+
+#include "planner/stacks/emulation/ops.h"
+#include "planner/stacks/hf/process.h"
+
+namespace headroom::hf {
+
+// What the layers of one forward pass share.
+struct Pass {
+  const Process& process;
+  Wrapper& wrapper;
+  int64_t samples = 0;
+  Tensor cosines;
+  Tensor sines;
+  Tensor mask;
+  Tensor window_mask;
+  std::vector<Tensor>* key_value_cache = nullptr;
+
+  int64_t tokens() const { return samples * process.job.workload.seq_len; }
+  // Empty for a null weight.
+  Tensor use(Weight* weight) const;
+
+  // Runs a module's forward function between the wrapper's hooks.
+  template <typename Forward>
+  Tensor call(const Module& module, const Tensor& input, const Forward& forward) const {
+    wrapper.enter_module(module, input.requires_grad());
+    Tensor output = forward();
+    wrapper.leave_module(module, output.requires_grad());
+    return output;
+  }
+};
+
+Tensor run_linear(const Pass& pass, const LinearModule& module, const Tensor& x);
+Tensor run_norm(const Pass& pass, const Operator& op, const Module& module, const Tensor& x);
+Tensor run_activation(const Pass& pass, const Operator& op, const Tensor& x);
+// The activation has been applied to `gate` unless the kernels are fused.
+Tensor run_gate(const Pass& pass, const Tensor& gate, const Tensor& up);
+Tensor run_softcap(Tensor x);
+Tensor run_experts(const Pass& pass, const Operator& op, const OperatorModules& modules, const Tensor& x);
+
+struct Attended {
+  Tensor output;
+  Tensor probabilities;  // eager attention returns them, and the layer holds them to its end
+};
+// `rope` is null for a model without it.
+Attended run_attention(const Pass& pass, const Operator& op, const Operator* rope, Tensor query, Tensor key,
+                       Tensor value);
+
+struct ModelOutput {
+  Tensor loss;
+  Tensor logits;  // empty where the loss never builds them
+  std::vector<Tensor> key_value_cache;
+};
+ModelOutput run_loss(const Pass& pass, const Operator& op, const LinearModule& head, const Tensor& x);
+
+// The whole model, on `samples` sequences of full length.
+ModelOutput run_model(const Process& process, Wrapper& wrapper, int64_t samples);
+// The buffers that older versions keep in every layer.
+std::vector<Tensor> make_model_buffers(const Process& process);
+
+}  // namespace headroom::hf

@@ -1,0 +1,96 @@
+// Norms and activations: written out in PyTorch's operators, or as the one kernel that Liger or torch.compile makes.
+#include "planner/stacks/hf/model/modules.h"
+
+namespace headroom::hf {
+namespace {
+
+using eager::Backward;
+
+Tensor fused_norm(const Tensor& x, const Tensor& weight, int64_t rows) {
+  Engine& engine = *x.engine;
+  return engine.record(engine.computed(x.elements, x.dtype), {x, weight}, {x, engine.empty(rows, DType::fp32)},
+                       [](Backward& pass) { pass.make_all(); });
+}
+
+Tensor rms_norm(const Behaviour& behaviour, const Tensor& x, const Tensor& weight, int64_t rows) {
+  Tensor normed = eager::to(x, DType::fp32);
+  Tensor scale = eager::pow(normed);
+  const bool multiplies_in_fp32 = behaviour.has(Trait::norm_multiplies_in_fp32);
+  if (!multiplies_in_fp32) normed = x;
+  scale = eager::mean(scale, rows);
+  scale = eager::add_constant(scale);
+  scale = eager::saving_output(scale);
+  normed = eager::mul(normed, scale);
+  if (!behaviour.dialect.has_gemma_norm)
+    return eager::mul(weight, eager::to(normed, multiplies_in_fp32 ? x.dtype : weight.dtype));
+
+  scale = eager::to(weight, DType::fp32);
+  scale = eager::add_constant(scale);
+  normed = eager::mul(normed, scale);
+  return eager::to(normed, x.dtype);
+}
+
+// 0.5 * x * (1 + tanh(c * (x + k * pow(x, 3))))
+Tensor composed_gelu(const Tensor& x) {
+  const Tensor half = eager::mul_constant(x);
+  Tensor factor = eager::pow(x);
+  factor = eager::mul_constant(factor);
+  factor = eager::add(x, factor);
+  factor = eager::mul_constant(factor);
+  factor = eager::saving_output(factor);
+  factor = eager::add_constant(factor);
+  return eager::mul(half, factor);
+}
+
+// BLOOM's own autograd function saves only its input. Each direction is a long expression, with this many of its
+// intermediate results alive at once.
+Tensor scripted_gelu(const Tensor& x) {
+  const auto evaluate = [](const Tensor& like, size_t alive) {
+    SmallList<Tensor, 6> results;
+    while (results.size() < alive) results.push_back(like.engine->computed(like.elements, like.dtype));
+    return results.back();
+  };
+  return x.engine->record(evaluate(x, 4), {x}, {x},
+                          [evaluate](Backward& pass) { pass.results[0] = evaluate(pass.grad(), 5); });
+}
+
+}  // namespace
+
+Tensor run_norm(const Pass& pass, const Operator& op, const Module& module, const Tensor& x) {
+  return pass.call(module, x, [&] {
+    const int64_t rows = x.elements / op.slice_width;
+    const Tensor weight = pass.use(module.weight);
+    if (op.kind == OperatorKind::layer_norm) return eager::layer_norm(x, weight, pass.use(module.bias), rows);
+    const Behaviour& behaviour = pass.process.behaviour;
+    return behaviour.fuses_kernels() ? fused_norm(x, weight, rows) : rms_norm(behaviour, x, weight, rows);
+  });
+}
+
+Tensor run_activation(const Pass& pass, const Operator& op, const Tensor& x) {
+  return pass.call({}, x, [&] {
+    const Behaviour& behaviour = pass.process.behaviour;
+    if (op.activation == Activation::relu) return eager::saving_output(x);
+    if (!behaviour.is_hf || behaviour.is_on(Setting::compiled)) return eager::saving_input(x);
+    if (behaviour.dialect.has_scripted_gelu) return scripted_gelu(x);
+    return op.activation == Activation::gelu_tanh_composed ? composed_gelu(x) : eager::saving_input(x);
+  });
+}
+
+Tensor run_gate(const Pass& pass, const Tensor& gate, const Tensor& up) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  if (!behaviour.fuses_kernels()) return eager::mul(gate, up);
+  // Both write the gradients over what they saved.
+  return gate.engine->record(
+      gate.engine->computed(gate.elements, gate.dtype), {gate, up}, {gate, up}, [](Backward& backward) {
+        backward.engine.recorder.launch_pointwise(5 * static_cast<double>(backward.grad().bytes()));
+        backward.results = {backward.saved(0), backward.saved(1)};
+      });
+}
+
+Tensor run_softcap(Tensor x) {
+  x = eager::mul_constant(x);
+  x = eager::saving_output(x);
+  return eager::mul_constant(x);
+}
+
+}  // namespace headroom::hf

@@ -1,0 +1,82 @@
+#include "planner/stacks/hf/model_files.h"
+
+#include "support/units.h"
+
+namespace headroom::hf {
+namespace {
+
+// save_pretrained's max_shard_size, over the versions. Public checkpoints were mostly written with the first two.
+constexpr int64_t kPickledFileBytes = 10'000'000'000;
+constexpr int64_t kSafetensorsFileBytes = 5'000'000'000;
+constexpr int64_t kVersion5FileBytes = 50'000'000'000;
+
+// bitsandbytes' quantize_4bit: one scale for 64 values, in fp32 or else in 8 bits with an fp32 scale for each 256.
+int64_t scale_bytes(int64_t values, bool is_quantized_twice) {
+  const int64_t scales = ceil_div(values, 64);
+  return is_quantized_twice ? scales + (4 * ceil_div(scales, 256)) : 4 * scales;
+}
+
+void quantize(const Process& process, Weight& weight) {
+  Engine& engine = process.engine;
+  const Tensor whole = engine.empty(weight.quantized_values, process.behaviour.load_dtype, MemoryKind::staging);
+  weight.on_device = engine.empty(weight.elements, weight.dtype, MemoryKind::weights);
+  weight.scales = engine.empty(scale_bytes(weight.quantized_values, process.behaviour.is_on(Setting::double_quant)),
+                               DType::byte, MemoryKind::weights);
+}
+
+}  // namespace
+
+Tensor open_checkpoint(const Process& process) {
+  const Behaviour& behaviour = process.behaviour;
+  const int64_t bytes = process.job.model->parameter_count() * bytes_of(behaviour.checkpoint_dtype);
+  // Each rank unpickles a file of its own. Mapped safetensors are page cache, which the ranks share.
+  if (behaviour.has(Trait::writes_safetensors))
+    return process.engine.empty_on_first_rank(std::min(bytes, kSafetensorsFileBytes), DType::byte, MemoryKind::staging);
+  return process.engine.empty(std::min(bytes, kPickledFileBytes), DType::byte, MemoryKind::staging, Place::host);
+}
+
+void load_model(const Process& process) {
+  Engine& engine = process.engine;
+  const Behaviour& behaviour = process.behaviour;
+  const bool is_for_fsdp = is_fsdp(process.strategy.sharding);
+  const bool is_read_once = is_for_fsdp && behaviour.is_on(Setting::cpu_ram_efficient_loading) &&
+                            !behaviour.has(Trait::fills_other_ranks_with_zeros);
+  const bool is_mapped = behaviour.has(Trait::maps_weight_files) &&
+                         behaviour.load_dtype == behaviour.checkpoint_dtype &&
+                         process.strategy.tuning != Tuning::qlora &&
+                         (is_read_once || !is_for_fsdp || !behaviour.is_on(Setting::cpu_ram_efficient_loading));
+  const Tensor file = is_mapped ? Tensor() : open_checkpoint(process);
+
+  for (Weight& weight : process.weights) {
+    if (weight.quantized_values > 0) quantize(process, weight);
+    if (process.strategy.tuning == Tuning::qlora && !is_for_fsdp) continue;
+    const DType dtype = weight.quantized_values > 0 || weight.is_adapter ? weight.dtype : behaviour.load_dtype;
+    weight.on_host = is_read_once || is_mapped ? engine.empty_on_first_rank(weight.elements, dtype, MemoryKind::weights)
+                                               : engine.empty(weight.elements, dtype, MemoryKind::weights, Place::host);
+    weight.on_device = {};
+  }
+}
+
+Tensor move_to_device(const Process& process, Weight& weight) {
+  if (weight.on_device) return std::exchange(weight.on_device, {});
+  const Tensor on_host = std::exchange(weight.on_host, {});
+  return process.engine.empty(weight.elements, weight.dtype, MemoryKind::weights);
+}
+
+void convert_on_host(const Process& process) {
+  for (Weight& weight : process.weights) {
+    if (weight.on_host && weight.on_host.dtype != weight.dtype)
+      weight.on_host = process.engine.empty(weight.elements, weight.dtype, MemoryKind::weights, Place::host);
+  }
+}
+
+void save_from_device(const Process& process) {
+  const Behaviour& behaviour = process.behaviour;
+  int64_t bytes = 0;
+  for (const Weight& weight : process.weights) bytes += weight.is_trainable ? weight.bytes() : 0;
+  int64_t file_bytes = behaviour.has(Trait::writes_safetensors) ? kSafetensorsFileBytes : kPickledFileBytes;
+  if (behaviour.has(Trait::is_version_5)) file_bytes = kVersion5FileBytes;
+  process.engine.empty_on_first_rank(std::min(bytes, file_bytes), DType::byte, MemoryKind::staging);
+}
+
+}  // namespace headroom::hf

@@ -1,0 +1,63 @@
+// One rank of an emulated job, and the hooks through which DDP, DeepSpeed and FSDP take part in it.
+#pragma once
+
+#include <memory>
+
+#include "planner/stacks/emulation/checkpoint.h"
+#include "planner/stacks/hf/weights.h"
+
+namespace headroom::hf {
+
+// DeepSpeed's Python for one of its hooks, and for each tensor that ZeRO-3 moves between ranks or places.
+// docs/speed.md says what these rest on.
+inline constexpr double kHookSeconds = 30e-6;
+inline constexpr double kMovedTensorSeconds = 500e-6;
+
+struct Process {
+  const Job& job;
+  const Strategy& strategy;
+  const Behaviour& behaviour;
+  Engine& engine;
+  Weights& weights;
+
+  int64_t ranks() const { return job.cluster.gpus; }
+  // The driver stages a copy of memory that is not pinned, which takes about as long again.
+  int64_t host_link_bytes(int64_t bytes) const { return behaviour.is_on(Setting::pin_memory) ? bytes : 2 * bytes; }
+};
+
+// Hooks that need a twin in the backward pass put it on the tape.
+class Wrapper {
+ public:
+  Wrapper() = default;
+  Wrapper(const Wrapper&) = delete;
+  Wrapper& operator=(const Wrapper&) = delete;
+  virtual ~Wrapper() = default;
+
+  // Loads the weights, and makes whatever lasts for the whole job.
+  virtual void set_up() = 0;
+
+  virtual void begin_micro_batch(bool /*is_last*/) {}
+  virtual void enter_block(size_t /*block*/) {}
+  virtual void leave_block(size_t /*block*/) {}
+  virtual void enter_module(const Module& /*module*/, bool /*input_needs_gradient*/) {}
+  virtual void leave_module(const Module& /*module*/, bool /*output_needs_gradient*/) {}
+  // The memory that a linear layer keeps alive by saving this weight, beyond what its owner keeps.
+  virtual Tensor saved_with(const Weight& /*weight*/) { return {}; }
+  virtual std::vector<Tensor>* leaked_inputs() { return nullptr; }
+  // What is made of the model's output before Trainer sees it.
+  virtual Tensor collect(const Tensor& logits) { return logits; }
+
+  virtual void begin_backward() {}
+  virtual void take_gradient(Weight& weight) = 0;
+  virtual void end_backward() {}
+  virtual void update() = 0;
+  virtual void save() = 0;
+};
+
+std::unique_ptr<Wrapper> make_replicated(const Process& process);  // one GPU, DataParallel and DDP
+std::unique_ptr<Wrapper> make_zero_1_or_2(const Process& process);
+std::unique_ptr<Wrapper> make_zero_3(const Process& process);
+std::unique_ptr<Wrapper> make_fsdp_1(const Process& process);
+std::unique_ptr<Wrapper> make_fsdp_2(const Process& process);
+
+}  // namespace headroom::hf

@@ -1,0 +1,156 @@
+#include "planner/stacks/hf/rules.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "planner/stacks/hf/optimizers.h"
+#include "support/errors.h"
+
+namespace headroom::hf {
+namespace {
+
+// Trainer with neither --bf16 nor --fp16 computes in the type that the model was loaded in.
+Precision default_precision(const Job& job, const Strategy& strategy) {
+  const bool has_bf16 = !job.cluster.is_cpu() && job.cluster.gpu.has_bf16();
+  if (strategy.stack == Stack::torch) return has_bf16 ? Precision::mixed_bf16 : Precision::fp32;
+  const bool loads_as_stored = versions_of(strategy.settings).have(Trait::is_version_5);
+  DType dtype = loads_as_stored ? job.model->checkpoint_dtype.value_or(DType::fp32) : DType::fp32;
+  if (dtype == DType::fp32) return Precision::fp32;
+  if (!has_bf16 && !job.cluster.is_cpu()) dtype = DType::fp16;
+  if (is_zero(strategy.sharding)) return dtype == DType::bf16 ? Precision::mixed_bf16 : Precision::mixed_fp16;
+  return dtype == DType::bf16 ? Precision::pure_bf16 : Precision::pure_fp16;
+}
+
+void check_targets(const Job& job, const Strategy& strategy, const std::string& names) {
+  const std::vector<std::string> known = adaptable_modules(*job.model, Behaviour(job, strategy));
+  const std::vector<std::string_view> targets = split(names, ',');
+  const auto is_known = [&known](std::string_view target) { return std::ranges::count(known, target) > 0; };
+  // peft passes over a name that matches nothing, so lists are shared between families. A near miss is a typo.
+  for (const std::string_view target : targets) {
+    if (is_known(target)) continue;
+    const bool is_of_another_family = target.ends_with("_proj") || target == "lm_head";
+    if (is_of_another_family && std::ranges::any_of(targets, is_known)) continue;
+    throw InputError(fmt::format("--lora-targets: {} has no linear layer '{}'; it has {}", job.model->name, target,
+                                 join(known, ", ")));
+  }
+}
+
+}  // namespace
+
+std::optional<Lack> first_lack(const Job& /*job*/, const Choices& choices) {
+  const Sharding sharding = choices.sharding.value_or(Sharding::none);
+  if (choices.stack == Stack::torch && is_zero(sharding)) return Lack{"--sharding", name_of(sharding)};
+  return std::nullopt;
+}
+
+void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
+  strategy.precision = choices.precision.value_or(default_precision(job, strategy));
+  strategy.attention =
+      choices.attention.value_or(library_has(Attention::sdpa, job, strategy) ? Attention::sdpa : Attention::eager);
+  if (!choices.loss && strategy.settings[Setting::kernels] == 1) strategy.loss = Loss::fused;
+  if (strategy.tuning != Tuning::full) strategy.lora.targets = lora_targets(job, strategy);
+}
+
+std::string lora_targets(const Job& job, const Strategy& strategy) {
+  std::string names = strategy.lora.targets;
+  if (split(names, ',').empty()) names = dialect_of(job.model->family).lora_targets;
+  check_targets(job, strategy, names);
+  return names;
+}
+
+std::string why_attention_cannot_run(Attention kernel, const Job& job, const Strategy& strategy) {
+  if (kernel != Attention::flash) return "";
+  if (job.cluster.is_cpu()) return "it needs a GPU";
+  if (!job.cluster.gpu.has_flash_attention())
+    return fmt::format("it needs Ampere or newer, and {} is older", job.cluster.gpu.name);
+  if (strategy.precision == Precision::fp32) return "it needs a 16-bit precision";
+  return job.model->attention().attention.head_width > 256 ? "it takes heads of at most 256" : "";
+}
+
+bool library_has(Attention kernel, const Job& job, const Strategy& strategy) {
+  const Versions versions = versions_of(strategy.settings);
+  if (kernel == Attention::eager) return true;
+  if (strategy.stack == Stack::torch) return kernel == Attention::flash || versions.have(Trait::has_sdpa);
+  const Dialect& dialect = dialect_of(job.model->family);
+  if (kernel == Attention::flash) return versions.transformers >= dialect.flash_since;
+  return versions.have(Trait::sdpa_takes_masks) && versions.transformers >= dialect.sdpa_since &&
+         versions.transformers < dialect.sdpa_until;
+}
+
+Attention best_attention(const Job& job, const Strategy& strategy) {
+  for (const Attention kernel : {Attention::flash, Attention::sdpa}) {
+    if (library_has(kernel, job, strategy) && why_attention_cannot_run(kernel, job, strategy).empty()) return kernel;
+  }
+  return Attention::eager;
+}
+
+Precision in_fp16(const Strategy& strategy) {
+  if (strategy.tuning != Tuning::full && is_pure(strategy.precision)) return Precision::pure_fp16;
+  return strategy.sharding > Sharding::ddp || is_mixed(strategy.precision) ? Precision::mixed_fp16
+                                                                           : Precision::amp_fp16;
+}
+
+void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding>& found) {
+  const Behaviour behaviour(job, strategy);
+  const Sharding sharding = strategy.sharding;
+  const auto add = [&found](const char* code, std::string message, std::string fix) {
+    found.push_back({code, Severity::error, std::move(message), std::move(fix)});
+  };
+  if (behaviour.value(Setting::device_map) > 1 && (job.cluster.gpus > 1 || sharding != Sharding::none))
+    add("device-map", "device_map spreads one model over the GPUs, which accelerate refuses under a launcher.",
+        "--set device_map=1");
+  if (strategy.offload.params && sharding < Sharding::zero3)
+    add("unsupported-offload", "Only ZeRO-3 and FSDP can keep the weights on the host.", "--sharding zero3");
+  if (strategy.offload.optimizer && behaviour.is_hf && sharding <= Sharding::ddp)
+    add("unsupported-offload", "Trainer offloads the optimizer only through ZeRO or FSDP.", "--sharding zero2");
+  const bool has_own_gradients =
+      sharding == Sharding::none && nn_data_parallel_gpus(job, strategy) == 1 && !behaviour.uses_deepspeed;
+  if (updates_in_hooks(strategy.optimizer) && !has_own_gradients && sharding != Sharding::zero3) {
+    add("unsupported-optimizer",
+        fmt::format(
+            "{} updates each weight as its gradient appears, so it needs one GPU with no fp32 master, or ZeRO-3.",
+            name_of(strategy.optimizer)),
+        "--sharding zero3");
+  }
+  if (behaviour.is_on(Setting::optimizer_in_backward) && !has_own_gradients && !is_fsdp(sharding))
+    add("unsupported-optimizer", "An optimizer step in the backward pass needs one GPU, or FSDP.",
+        "--set optimizer_in_backward=false");
+  if (behaviour.is_hf && strategy.precision == Precision::pure_fp16 && strategy.tuning == Tuning::full &&
+      behaviour.autocast && !behaviour.uses_deepspeed) {
+    add("loss-scale", "Trainer's gradient scaler refuses the fp16 gradients of a model that was loaded in fp16.",
+        "--precision " + name_of(in_fp16(strategy)));
+  }
+}
+
+std::vector<std::string> assumed_settings(const Job& job, const Strategy& strategy) {
+  using enum Setting;
+  const Behaviour behaviour(job, strategy);
+  const bool is_stage_3 = strategy.sharding == Sharding::zero3;
+  const bool offloads = strategy.offload.optimizer || strategy.offload.params;
+  std::vector<std::string> assumed;
+  const auto note = [&](bool matters, std::initializer_list<Setting> settings) {
+    for (const Setting setting : settings) {
+      if (matters && !strategy.settings[setting]) assumed.push_back(format_setting(setting, behaviour.value(setting)));
+    }
+  };
+  note(true, {torch});
+  note(behaviour.is_hf, {transformers});
+  note(!behaviour.is_hf, {upcast_logits});
+  note(behaviour.uses_deepspeed, {deepspeed, reduce_bucket_size, overlap_comm});
+  note(behaviour.uses_deepspeed && offloads, {pin_memory});
+  note(is_stage_3,
+       {zero_init, sub_group_size, stage3_max_live_parameters, stage3_max_reuse_distance, stage3_prefetch_bucket_size});
+  note(is_fsdp(strategy.sharding), {fsdp_version, fsdp_wrap, fsdp_prefetch, cpu_ram_efficient_loading});
+  note(is_fsdp(strategy.sharding) && strategy.grad_accum > 1, {fsdp_no_sync});
+  note(is_mixed(strategy.precision) && strategy.tuning == Tuning::full, {load_dtype});
+  note(is_pure(strategy.precision), {Setting::autocast});
+  note(strategy.optimizer == Optimizer::adamw && !offloads, {optimizer_impl});
+  note(strategy.tuning == Tuning::qlora, {kbit_upcast, double_quant});
+  note(strategy.attention != Attention::eager, {padded});
+  note(!job.cluster.is_cpu(), {expandable_segments});
+  note(true, {eval_batch});
+  return assumed;
+}
+
+}  // namespace headroom::hf

@@ -1,0 +1,81 @@
+// A model's torch.nn.Parameters as the job has them: with adapters, quantised, and with experts fused or apart.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "planner/stacks/emulation/engine.h"
+#include "planner/stacks/hf/behaviour.h"
+
+namespace headroom::hf {
+
+using eager::Engine;
+using eager::Scoped;
+using eager::Tensor;
+
+struct Weight {
+  int64_t elements = 0;  // as stored: a 4-bit matrix packs four values into each 16-bit element
+  int64_t rows = 0;      // 0 for a vector
+  int64_t quantized_values = 0;
+  DType dtype{};
+  bool is_trainable = false;
+  bool is_adapter = false;
+  bool is_embedding = false;
+  size_t index = 0;
+  size_t block = 0;  // of its first use
+
+  eager::Leaf leaf;
+  Tensor on_host;    // between loading and the wrapper's set-up
+  Tensor on_device;  // unless it is sharded
+  Tensor scales;     // of a 4-bit matrix; never sharded
+
+  int64_t bytes() const { return elements * bytes_of(dtype); }
+};
+
+// One torch.nn.Module's own parameters. Containers and activations have none.
+struct Module {
+  Weight* weight = nullptr;
+  Weight* bias = nullptr;
+};
+
+struct LinearModule {
+  Module base;
+  Module adapter_in;
+  Module adapter_out;
+  int64_t in_width = 0;
+  int64_t out_width = 0;
+};
+
+// An operator's modules: one, or for experts the router and then each matrix.
+using OperatorModules = SmallList<LinearModule, 1>;
+
+class Weights {
+ public:
+  Weights(const Model& model, const Strategy& strategy, const Behaviour& behaviour);
+
+  const OperatorModules& of(size_t block, size_t op) const { return modules_[block][op]; }
+  auto begin() { return all_.begin(); }
+  auto end() { return all_.end(); }
+  size_t size() const { return all_.size(); }
+  int64_t trainable_elements() const;
+  // Trainer's two parameter groups, with weight decay and without, leaving out an empty one.
+  std::vector<std::vector<Weight*>> optimizer_groups();
+
+ private:
+  Weight* add(int64_t elements, int64_t rows, size_t block);
+  LinearModule add_linear(std::string_view module, int64_t in_width, int64_t out_width, size_t block);
+  OperatorModules add_experts(const Operator& op, int64_t hidden, size_t block);
+  OperatorModules add_operator(const Operator& op, size_t block);
+
+  const Model& model_;
+  const Strategy& strategy_;
+  const Behaviour& behaviour_;
+  std::vector<std::string_view> targets_;
+  std::deque<Weight> all_;
+  std::vector<std::vector<OperatorModules>> modules_;
+};
+
+// The names that --lora-targets may use for this model.
+std::vector<std::string> adaptable_modules(const Model& model, const Behaviour& behaviour);
+
+}  // namespace headroom::hf

@@ -1,0 +1,93 @@
+#include "planner/stacks/megatron/rules.h"
+
+#include <algorithm>
+
+#include "planner/stacks/hf/behaviour.h"
+#include "planner/stacks/hf/rules.h"
+
+namespace headroom::megatron {
+namespace {
+
+// Megatron-LM's flat gradient buffer became its default in August 2021, between these two releases of PyTorch.
+constexpr int64_t kFirstTorchWithBuffer = version(1, 10);
+
+bool has_experts(const Model& model) {
+  return std::ranges::any_of(model.blocks, [](const Block& block) {
+    return std::ranges::count(block.operators, OperatorKind::experts, &Operator::kind) > 0;
+  });
+}
+
+bool suits_nanotron(const Job& job, const Strategy& strategy) {
+  return job.model->rope && strategy.attention == Attention::flash && !strategy.checkpointing_is_selective;
+}
+
+}  // namespace
+
+Details::Details(const Job& job, const Strategy& strategy) {
+  const Settings& settings = strategy.settings;
+  const hf::Versions versions = hf::versions_of(settings);
+  torch_version = versions.torch;
+  records_streams = !versions.have(hf::Trait::nccl_avoids_record_stream);
+  // nanotron needs more memory, so it is assumed wherever it could run the job.
+  is_nanotron = settings[Setting::trainer]
+                    ? settings[Setting::trainer] == static_cast<int64_t>(MegatronTrainer::nanotron)
+                    : suits_nanotron(job, strategy);
+  splits_tokens = strategy.degrees.tensor > 1 && settings[Setting::sequence_parallel] == 1;
+
+  const DType dtype = strategy.compute_dtype();
+  const DType usual = dtype == DType::fp16 && !is_nanotron ? DType::fp16 : DType::fp32;
+  const bool is_wide =
+      static_cast<DType>(settings[Setting::grad_dtype].value_or(static_cast<int64_t>(usual))) == DType::fp32;
+  gradient_dtype = is_wide ? DType::fp32 : dtype;
+  has_gradient_buffer = gradient_dtype != dtype || (!is_nanotron && torch_version >= kFirstTorchWithBuffer);
+}
+
+Attention best_attention(const Job& job, const Strategy& strategy) {
+  return hf::why_attention_cannot_run(Attention::flash, job, strategy).empty() ? Attention::flash : Attention::eager;
+}
+
+void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
+  strategy.precision = choices.precision.value_or(native_precision(job.cluster, Optimizer::adamw));
+  strategy.attention = choices.attention.value_or(best_attention(job, strategy));
+  const int64_t stages = strategy.degrees.pipeline;
+  if (stages > 1 && choices.stage_layers.empty() && job.model->layers % stages == 0 &&
+      !Details(job, strategy).is_nanotron)
+    strategy.stage_layers.assign(static_cast<size_t>(stages), job.model->layers / stages);
+}
+
+std::vector<std::string> assumed_settings(const Job& job, const Strategy& strategy) {
+  const Details details(job, strategy);
+  std::vector<std::string> assumed;
+  const auto note = [&](Setting setting, auto value) {
+    if (!strategy.settings[setting]) assumed.push_back(format_setting(setting, static_cast<int64_t>(value)));
+  };
+  note(Setting::trainer, details.is_nanotron ? MegatronTrainer::nanotron : MegatronTrainer::megatron_lm);
+  note(Setting::torch, details.torch_version);
+  note(Setting::grad_dtype, details.gradient_dtype);
+  if (strategy.degrees.tensor > 1) note(Setting::sequence_parallel, false);
+  note(Setting::expandable_segments, false);
+  return assumed;
+}
+
+std::optional<Lack> first_lack(const Job& job, const Choices& choices) {
+  const Precision precision = choices.precision.value_or(Precision::fp32);
+  if (has_experts(*job.model)) return Lack{"--model", job.model->name};
+  if (is_amp(precision) || is_pure(precision)) return Lack{"--precision", name_of(precision)};
+  if (choices.sharding > Sharding::zero1) return Lack{"--sharding", name_of(choices.sharding.value_or(Sharding::none))};
+  if (const Offload offload = choices.offload.value_or(Offload{}); offload != Offload{})
+    return Lack{"--offload", name_of(offload)};
+  if (const Loss loss = choices.loss.value_or(Loss::plain); loss != Loss::plain) return Lack{"--loss", name_of(loss)};
+  if (choices.attention == Attention::sdpa) return Lack{"--attention", name_of(Attention::sdpa)};
+  if (choices.tuning != Tuning::full) return Lack{"--tuning", name_of(choices.tuning)};
+  if (choices.optimizer != Optimizer::adamw) return Lack{"--optimizer", name_of(choices.optimizer)};
+  return std::nullopt;
+}
+
+void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding>& found) {
+  if (!Details(job, strategy).is_nanotron || suits_nanotron(job, strategy)) return;
+  found.push_back({"unsupported-trainer", Severity::error,
+                   "nanotron is known only with RoPE, flash attention and no selective checkpointing.",
+                   "--set trainer=megatron-lm"});
+}
+
+}  // namespace headroom::megatron

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <vector>
+
+#include "planner/operators/operator_rules.h"
+#include "planner/schedule/program_builder.h"
+
+namespace headroom {
+
+// The persistent buffers that operators use.
+struct BlockBuffers {
+  BufferId weights = kNoBuffer;
+  BufferId gradients = kNoBuffer;
+  BufferId adapter_weights = kNoBuffer;
+  BufferId adapter_gradients = kNoBuffer;
+  BufferId batch = kNoBuffer;
+  BufferId rope_table = kNoBuffer;
+  BufferId loss_sum = kNoBuffer;
+};
+
+struct BlockValues {
+  std::vector<BufferId> values;
+  std::vector<BufferId> statistics;  // by operator
+
+  BufferId input() const { return values[kBlockInput]; }
+  BufferId output() const { return values.back(); }
+};
+
+enum class ForwardMode : uint8_t {
+  keep,       // backward will use the values
+  discard,    // backward will recompute them
+  recompute,  // only the operators that lead to a saved value
+  evaluate,   // no dropout, and no backward
+};
+
+// One block's operators as steps, in either direction. What is saved follows from what backward uses.
+class BlockPasses {
+ public:
+  BlockPasses(const Model& model, size_t block, const RuleContext& context);
+
+  // In training the loss has no forward step: its backward step does both directions.
+  BlockValues add_forward(ProgramBuilder& program, const BlockBuffers& buffers, BufferId input, ForwardMode mode) const;
+  // Returns the gradient of the block's input.
+  BufferId add_backward(ProgramBuilder& program, const BlockBuffers& buffers, BlockValues kept,
+                        BufferId output_gradient) const;
+
+  bool is_recomputed(size_t op) const { return is_recomputed_[op]; }
+  // What lives from forward to backward: the input and, unless the block is checkpointed, what its operators save.
+  std::vector<BufferId*> kept(BlockValues& values, bool is_checkpointed) const;
+  int64_t kept_bytes(bool is_checkpointed) const;
+
+ private:
+  Step& add_step(ProgramBuilder& program, Action action, size_t op, const BlockBuffers& buffers) const;
+  void add_gather(ProgramBuilder& program, const BlockBuffers& buffers, BlockValues& kept, size_t value) const;
+  BufferId add_sum(ProgramBuilder& program, BufferId left, BufferId right, size_t value) const;
+  int64_t bytes_of_value(size_t value) const { return context_.value_bytes(block_.value_widths[value]); }
+
+  const Block& block_;
+  size_t block_index_;
+  RuleContext context_;
+  std::vector<OperatorRule> rules_;
+  std::vector<bool> is_saved_;          // by value
+  std::vector<bool> is_recomputed_;     // by operator
+  std::vector<size_t> gathered_again_;  // the operators that backward repeats
+};
+
+}  // namespace headroom

@@ -1,0 +1,161 @@
+#include "planner/stacks/native/optimizer_steps.h"
+
+#include "planner/operators/kernel_table.h"
+
+namespace headroom {
+
+OptimizerSteps::OptimizerSteps(const Job& job, const Strategy& strategy, const ModelState& state,
+                               std::vector<Buffer>& buffers)
+    : state_(state),
+      optimizer_(strategy.optimizer),
+      small_workspace_bytes_(small_workspace_bytes(rule_context(job, strategy))),
+      loss_sum_(declare_mirrored(buffers, 4, DType::fp32)),
+      // The votes to stop travel with the squares, and so cost no collective of their own.
+      square_sum_(declare_mirrored(buffers, 8, DType::fp32)),
+      host_square_sum_(declare_mirrored(buffers, 8, DType::fp32)),
+      readings_(declare_persistent(buffers, {8, MemoryKind::staging, Place::host, DType::fp32})) {}
+
+void OptimizerSteps::add_clear_sums(ProgramBuilder& program) const {
+  add_zero(program, loss_sum_.device);
+  add_zero(program, square_sum_.device);
+  program.add(Action::cast_vote, Lane::host, {{Role::square_sum, host_square_sum_.pinned, Access::write}});
+}
+
+void OptimizerSteps::add_squares(ProgramBuilder& program, size_t group, BufferId gradients) const {
+  const Lane lane = working_lane(program.buffer(gradients).place);
+  const BufferId sum = lane == Lane::host ? host_square_sum_.pinned : square_sum_.device;
+  Step& step = program.add(
+      Action::sum_squares, lane,
+      {{Role::gradients, gradients, Access::read, Rows::share}, {Role::square_sum, sum, Access::update}}, group);
+  if (lane == Lane::compute) step.scratch.workspace_bytes = small_workspace_bytes_;
+  const Extent extent = state_.extent(group);
+  step.cost = {.memory_bytes = extent.bytes_in(program.buffer(gradients), Rows::share),
+               .launches = 2 * extent.launches()};
+}
+
+void OptimizerSteps::add_gradient_squares(ProgramBuilder& program) const {
+  const std::vector<size_t> groups = state_.trainable_groups();
+  for (size_t index = groups.size(); index-- > 0;) add_squares(program, groups[index], state_[groups[index]].gradients);
+}
+
+void OptimizerSteps::add_total(ProgramBuilder& program, const Mirrored& value) const {
+  for (const MeshAxis axis : {MeshAxis::tensor, MeshAxis::shard, MeshAxis::replica, MeshAxis::pipeline}) {
+    if (state_.mesh().size_of(axis) > 1) add_reduction(program, Action::all_reduce, axis, value.device);
+  }
+  add_copy(program, value.device, value.pinned);
+}
+
+void OptimizerSteps::add_read_loss(ProgramBuilder& program) const {
+  add_total(program, loss_sum_);
+  program.add(Action::read_values, Lane::host,
+              {{Role::loss_sum, loss_sum_.pinned}, {Role::readings, readings_, Access::write}});
+}
+
+void OptimizerSteps::add_read_loss_and_norm(ProgramBuilder& program) const {
+  add_copy(program, host_square_sum_.pinned, host_square_sum_.device);
+  add_accumulate(program, Lane::compute, host_square_sum_.device, square_sum_.device, {});
+  add_total(program, square_sum_);
+  add_read_loss(program);
+  program.last_step().uses.push_back({Role::square_sum, square_sum_.pinned});
+}
+
+void OptimizerSteps::guard(Step& step) const {
+  step.uses.push_back({Role::readings, readings_});
+  step.guard = Guard::gradients_are_finite;
+}
+
+Step& OptimizerSteps::add_step(ProgramBuilder& program, Action action, size_t group, BufferId gradients,
+                               bool is_guarded) const {
+  const GroupState& state = state_[group];
+  Step& step = program.add(action, working_lane(state.optimizer_place),
+                           {{Role::gradients, gradients, Access::update, Rows::share}}, group);
+  for (const auto& [role, moment] : {std::pair(Role::first_moment, state.first_moment.buffer),
+                                     std::pair(Role::second_moment, state.second_moment.buffer)}) {
+    if (moment != kNoBuffer) step.uses.push_back({role, moment, Access::update, program.buffer(moment).rows});
+  }
+  if (is_guarded) guard(step);
+  if (!state.is_on_host()) step.scratch.workspace_bytes = small_workspace_bytes_;
+  if (optimizer_ != Optimizer::adafactor) return step;
+
+  const GroupPlacement& placement = *state_.extent(group).placement;
+  step.uses.push_back({Role::exchange, state.is_on_host() ? state.exchange.pinned : state.exchange.device,
+                       action == Action::average_rows ? Access::write : Access::update, Rows::value_per_column});
+  if (!state.is_on_host()) step.scratch.workspace_bytes += 4 * (placement.share_rows + placement.columns);
+  return step;
+}
+
+void OptimizerSteps::add_update(ProgramBuilder& program, size_t group, BufferId gradients, bool is_guarded) const {
+  const GroupState& state = state_[group];
+  const Extent extent = state_.extent(group);
+  Step& step = add_step(program, Action::update, group, gradients, is_guarded);
+  step.uses.push_back({Role::weights, state.master.buffer, Access::update, Rows::share});
+
+  // In sweeps over fp32 values. AdamW reads and writes three buffers and reads one; the others read two and write one.
+  const bool is_adamw = optimizer_ == Optimizer::adamw;
+  const bool casts = is_adamw && state.weight_staging != kNoBuffer && state.weights != kNoBuffer;
+  if (casts) step.uses.push_back({Role::target, state.weight_staging, Access::write, Rows::share});
+  double sweeps = (is_adamw ? 7 : 3) + (casts ? 0.5 : 0);
+  double launches = is_adamw ? 4 : 2 * extent.launches();
+  if (optimizer_ == Optimizer::adafactor) sweeps += 2;
+  if (state.widened != kNoBuffer) {
+    step.uses.push_back({Role::widened, state.widened, Access::write});
+    const double buffers = is_adamw ? 3 : 1;
+    sweeps += 3 * buffers;
+    launches = ((2 * buffers) + 2) *
+               (extent.launches() + (static_cast<double>(extent.placement->share_elements) / kWidenedElements));
+  }
+  step.cost = {.memory_bytes = sweeps * extent.bytes_in(program.buffer(gradients), Rows::share), .launches = launches};
+  if (!casts) {
+    state_.add_publish(program, group);
+    return;
+  }
+  // A skipped update stages nothing.
+  add_copy(program, state.weight_staging, state.weights, extent);
+  if (is_guarded) guard(program.last_step());
+  add_release(program, state.weight_staging, Lane::to_device);
+  state_.add_share_weights(program, group);
+}
+
+// Rows are sharded, so what is summed over them is summed over the shards too. All groups go first, then all sums.
+void OptimizerSteps::add_adafactor_pass(ProgramBuilder& program, Action action) const {
+  for (const size_t group : state_.trainable_groups()) {
+    const GroupState& state = state_[group];
+    const Extent extent = state_.extent(group);
+    const double sweeps = action == Action::average_rows ? 4 : 5;
+    add_step(program, action, group, state.gradients, /*is_guarded=*/true).cost = {
+        .memory_bytes = sweeps * extent.bytes_in(program.buffer(state.gradients), Rows::share),
+        .launches = 10 * extent.launches()};
+    if (state_.mesh().shards == 1) continue;
+    if (state.is_on_host()) add_copy(program, state.exchange.pinned, state.exchange.device);
+    add_reduction(program, Action::all_reduce, MeshAxis::shard, state.exchange.device);
+    if (state.is_on_host()) add_copy(program, state.exchange.device, state.exchange.pinned);
+  }
+}
+
+void OptimizerSteps::add_updates(ProgramBuilder& program) const {
+  if (optimizer_ == Optimizer::adafactor) {
+    add_adafactor_pass(program, Action::average_rows);
+    add_adafactor_pass(program, Action::scale_gradients);
+  }
+  // The device's groups go first, or their gathers would queue behind those that wait for the host.
+  for (const bool is_on_host : {false, true}) {
+    for (const size_t group : state_.trainable_groups()) {
+      if (state_[group].is_on_host() == is_on_host)
+        add_update(program, group, state_[group].gradients, /*is_guarded=*/true);
+    }
+  }
+}
+
+void OptimizerSteps::add_in_backward(ProgramBuilder& program, size_t group, InBackward work) const {
+  const GroupState& state = state_[group];
+  const bool is_in_slot = state.gradients == kNoBuffer;
+  const BufferId gradients = is_in_slot ? state.whole_gradients : state.gradients;
+  const bool is_staged = work.updates && is_in_slot && state.is_on_host();
+  if (work.measures) add_squares(program, group, gradients);
+  if (is_staged) add_copy(program, gradients, state.gradient_staging, state_.extent(group));
+  if (work.updates) add_update(program, group, is_staged ? state.gradient_staging : gradients, !work.measures);
+  if (is_staged) add_release(program, state.gradient_staging, Lane::host);
+  if (is_in_slot) add_release(program, gradients, is_staged ? Lane::to_host : Lane::compute);
+}
+
+}  // namespace headroom

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "planner/stacks/native/search/bounds.h"
+#include "planner/search/prediction.h"
+
+namespace headroom {
+
+// Sums taken in another order differ by rounding. Times this close are a tie, which the simpler plan wins.
+inline constexpr double kTie = 1e-9;
+
+// Hands out a search's candidates in order of a lower bound on their time, which is tightened each time one reaches
+// the front, until it is a full replay.
+class Frontier {
+ public:
+  virtual ~Frontier() = default;
+
+  // No plan that is still to come is faster. Infinite once there are none.
+  virtual double bound_seconds() const = 0;
+  // Takes one step with the first candidate, and returns its replay if it fits.
+  virtual std::optional<Prediction> advance() = 0;
+};
+
+// Branch and bound over a Space.
+class NativeSearch {
+ public:
+  // `model` is native_model's for these choices.
+  NativeSearch(const Job& job, const Choices& choices, Grain grain, std::shared_ptr<const Model> model);
+
+  // On a cluster that differs from the job's only in its memory and margin.
+  std::unique_ptr<Frontier> open(const Cluster& cluster, bool takes_tight);
+  // The one that comes nearest to fitting.
+  Prediction leanest();
+  size_t size() const;
+
+ private:
+  class Run;
+  using Point = Space::Point;
+
+  const Schedule& empty_schedule(size_t spread);
+  const std::vector<StateBytes>& state_bytes(size_t spread, size_t state_level);  // by stage
+  const Outline& outline(size_t spread, size_t state_level);
+  // Of a rank of the first stage, with what it takes whatever the plan.
+  PlacedBytes least_bytes(const Point& point);
+
+  const Job& job_;
+  Grain grain_;
+  Space space_;
+  std::shared_ptr<const Model> model_;
+  std::vector<BlockRange> stages_;
+  std::vector<PassBounds> passes_;
+  // By Arithmetic: the fastest of the same micro-batch that is faster in every pass, or else itself.
+  std::vector<size_t> faster_siblings_;
+  std::map<Point, double> outlined_seconds_;
+  std::map<int64_t, Schedule> empty_by_shards_;
+  std::vector<const Schedule*> empty_by_spread_;
+  std::vector<std::vector<StateBytes>> state_bytes_;
+  std::vector<std::optional<Outline>> outlines_;
+};
+
+}  // namespace headroom

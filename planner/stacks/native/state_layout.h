@@ -1,0 +1,49 @@
+// Where a strategy keeps each parameter group's weights, gradients and optimizer state.
+#pragma once
+
+#include <vector>
+
+#include "planner/job/model_parallelism.h"
+#include "planner/stacks/native/slots.h"
+
+namespace headroom {
+
+// A buffer, and the pinned slot through which it reaches files if it is on the device.
+struct Stored {
+  BufferId buffer = kNoBuffer;
+  BufferId staging = kNoBuffer;
+};
+
+// A group has only the buffers that it needs; the others are kNoBuffer.
+struct GroupState {
+  Place optimizer_place = Place::device;
+  Stored master;  // what is loaded, updated and saved: the weights themselves, if it would only be a copy beside them
+  BufferId weights = kNoBuffer;         // on the device, in the type of the arithmetic
+  BufferId weight_slot = kNoBuffer;     // all rows, where the device does not keep them
+  BufferId weight_staging = kNoBuffer;  // pinned, where a master on the host is of another type
+
+  BufferId whole_gradients = kNoBuffer;  // what operators add to; fp32, as all gradients are
+  bool has_gradient_slot = false;        // those are a slot, and are reduced after every micro-batch
+  bool is_on_both_ends = false;          // of a pipeline, as tied weights are
+  BufferId gradient_staging = kNoBuffer;
+  BufferId gradients = kNoBuffer;  // an update's total. LOMO has none, but for a tied weight
+
+  Stored first_moment;   // Adafactor: the rows' averages
+  Stored second_moment;  // Adafactor: the columns'
+  Mirrored exchange;
+  BufferId widened = kNoBuffer;
+
+  bool is_trainable() const { return whole_gradients != kNoBuffer; }
+  bool is_on_host() const { return optimizer_place == Place::host; }
+  BufferId whole_weights() const { return weight_slot == kNoBuffer ? weights : weight_slot; }
+};
+
+// Declares the buffers of a stage's blocks, and returns them by group. The schedule gives the model, the mesh and the
+// placements.
+std::vector<GroupState> lay_out_state(const Schedule& schedule, const Strategy& strategy, const BlockRange& blocks,
+                                      std::vector<Buffer>& buffers);
+
+// 16-bit state is updated in fp32, this many elements at a time.
+inline constexpr int64_t kWidenedElements = int64_t{1} << 22U;
+
+}  // namespace headroom
