@@ -45,15 +45,17 @@ add_layer(support PUBLIC nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS} PRIVATE f
 add_layer(models USES support PRIVATE fmt::fmt Eigen3::Eigen)
 add_layer(hw_profiles USES support PRIVATE fmt::fmt)
 add_layer(data USES support PRIVATE fmt::fmt PkgConfig::pcre2 PkgConfig::utf8proc Threads::Threads)
-add_layer(planner USES models hw_profiles data PRIVATE fmt::fmt CLI11::CLI11 Eigen3::Eigen ${YAML_CPP_LIBRARIES}
-  PkgConfig::utf8proc Threads::Threads)
+add_layer(planner USES models hw_profiles PRIVATE fmt::fmt Eigen3::Eigen Threads::Threads)
+add_layer(importers USES planner PRIVATE fmt::fmt ${YAML_CPP_LIBRARIES})
+add_layer(run USES planner data PRIVATE fmt::fmt)
+add_layer(app USES importers run PRIVATE fmt::fmt CLI11::CLI11 ${YAML_CPP_LIBRARIES} PkgConfig::utf8proc Threads::Threads)
 
 target_include_directories(headroom_models SYSTEM PRIVATE ${curl_INCLUDE_DIRS} ${crypto_INCLUDE_DIRS})
 target_include_directories(headroom_support SYSTEM PRIVATE ${xxhash_INCLUDE_DIRS})
 target_include_directories(headroom_planner SYSTEM PUBLIC ${boost_INCLUDE_DIRS})
 target_compile_definitions(headroom_support PUBLIC HEADROOM_VERSION="${PROJECT_VERSION}")
 if(HEADROOM_SANITIZERS)
-  foreach(layer models data planner)
+  foreach(layer models data planner importers run app)
     target_precompile_headers(headroom_${layer} PRIVATE ${HEADROOM_PRECOMPILED_HEADERS})
   endforeach()
 endif()
@@ -61,8 +63,8 @@ embed_json(headroom_models model_presets models/presets)
 embed_json(headroom_hw_profiles gpu_profiles hw_profiles/gpus)
 embed_json(headroom_hw_profiles link_profiles hw_profiles/links)
 
-add_executable(headroom planner/cli/main.cpp)
-target_link_libraries(headroom PRIVATE headroom_planner)
+add_executable(headroom app/cli/main.cpp)
+target_link_libraries(headroom PRIVATE headroom_app)
 
 set_source_files_properties(models/weights/safetensors.cpp PROPERTIES COMPILE_OPTIONS "${HEADROOM_VECTORISING}" SKIP_PRECOMPILE_HEADERS ON)
 

@@ -6,7 +6,7 @@
 #include "planner/advice/answer_json.h"
 #include "planner/advice/changes.h"
 #include "planner/advice/text.h"
-#include "planner/question/question.h"
+#include "app/question/question.h"
 #include "support/errors.h"
 
 namespace headroom::planner {

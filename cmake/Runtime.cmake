@@ -1,9 +1,9 @@
-# headroom-runtime, on the target headroom_planner and the LibTorch in HEADROOM_TORCH_ROOT.
+# headroom-runtime, on the target headroom_app and the LibTorch in HEADROOM_TORCH_ROOT.
 include(cmake/LibTorch.cmake)
 if(NOT TARGET libtorch_cuda)
   set(without_cuda "/cuda/")
 endif()
-add_layer(runtime EXCLUDE ${without_cuda} USES planner PUBLIC libtorch Threads::Threads)
+add_layer(runtime EXCLUDE ${without_cuda} USES app PUBLIC libtorch Threads::Threads)
 # By flag rather than by path, so that our kernels share the OpenMP library that LibTorch brings.
 target_compile_options(headroom_runtime PRIVATE -fopenmp)
 target_link_options(headroom_runtime INTERFACE -fopenmp)

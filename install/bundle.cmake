@@ -37,7 +37,7 @@ execute_process(COMMAND "${compiler}" -std=c++20 -M "-I${source_folder}" "-I${bo
   WORKING_DIRECTORY "${binary_folder}" OUTPUT_VARIABLE listing COMMAND_ERROR_IS_FATAL ANY)
 string(REPLACE "\\\n" "" listing "${listing}")
 separate_arguments(headers UNIX_COMMAND "${listing}")
-set(layer_folders support models hw_profiles data planner)
+set(layer_folders support models hw_profiles data planner importers run app)
 list(TRANSFORM layer_folders PREPEND "${source_folder}/")
 foreach(header IN LISTS headers)
   foreach(folder "${boost_folder}/boost" "${json_folder}/nlohmann" ${layer_folders})

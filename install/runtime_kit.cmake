@@ -8,8 +8,8 @@ find_package(Threads REQUIRED)
 
 get_filename_component(bundled "${PROJECT_SOURCE_DIR}" DIRECTORY)
 get_filename_component(libraries "${bundled}" DIRECTORY)
-add_library(headroom_planner SHARED IMPORTED)
-set_target_properties(headroom_planner PROPERTIES
+add_library(headroom_app SHARED IMPORTED)
+set_target_properties(headroom_app PROPERTIES
   IMPORTED_LOCATION "${libraries}/libheadroom.so"
   INTERFACE_INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/include"
   INTERFACE_LINK_DIRECTORIES "${bundled}")

@@ -2,15 +2,15 @@ find_package(GTest REQUIRED)
 
 file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
 add_executable(headroom-unit-tests ${unit_sources})
-target_link_libraries(headroom-unit-tests PRIVATE headroom_planner GTest::gmock_main)
+target_link_libraries(headroom-unit-tests PRIVATE headroom_app GTest::gmock_main)
 add_test(NAME unit COMMAND headroom-unit-tests)
 
 add_executable(headroom-tokenize helpers/tokenize.cpp)
-target_link_libraries(headroom-tokenize PRIVATE headroom_planner)
+target_link_libraries(headroom-tokenize PRIVATE headroom_app)
 
 # Without the sanitizers it is only compiled, to be linted.
 add_library(fuzz_targets OBJECT fuzz/targets.cpp)
-target_link_libraries(fuzz_targets PUBLIC headroom_planner)
+target_link_libraries(fuzz_targets PUBLIC headroom_app)
 if(HEADROOM_SANITIZERS)
   add_executable(headroom-fuzz)
   target_link_libraries(headroom-fuzz PRIVATE fuzz_targets)

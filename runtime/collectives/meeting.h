@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "planner/launch/seat.h"
+#include "run/launch/seat.h"
 #include "support/errors.h"
 #include "support/files.h"
 

@@ -12,7 +12,7 @@
 #include <algorithm>
 
 #include "hw_profiles/this_machine.h"
-#include "planner/launch/libtorch.h"
+#include "run/launch/libtorch.h"
 #include "runtime/cuda/nccl_collectives.h"
 #include "runtime/devices/device.h"
 #include "support/errors.h"

@@ -1,7 +1,7 @@
 // Each acts on this rank's share of the step's group.
 #pragma once
 
-#include "planner/launch/run_spec.h"
+#include "run/launch/run_spec.h"
 #include "runtime/executor/buffer_table.h"
 
 namespace headroom {

@@ -6,8 +6,8 @@
 #include <span>
 
 #include "models/weights/safetensors.h"
-#include "planner/checkpoints/slices.h"
-#include "planner/launch/run_spec.h"
+#include "run/checkpoints/slices.h"
+#include "run/launch/run_spec.h"
 
 namespace headroom {
 

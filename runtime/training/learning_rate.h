@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "planner/launch/run_spec.h"
+#include "run/launch/run_spec.h"
 
 namespace headroom {
 

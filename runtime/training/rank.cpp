@@ -8,9 +8,9 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "planner/cli/commands.h"
-#include "planner/launch/ranks.h"
-#include "planner/launch/resumption.h"
+#include "app/cli/commands.h"
+#include "run/launch/ranks.h"
+#include "run/launch/resumption.h"
 #include "planner/stacks/native/native_stack.h"
 #include "planner/schedule/verifier.h"
 #include "runtime/calibration/measure.h"

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "planner/launch/run_spec.h"
+#include "run/launch/run_spec.h"
 
 namespace headroom {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "planner/launch/step_log.h"
+#include "run/launch/step_log.h"
 #include "runtime/training/checkpoints.h"
 #include "runtime/training/clock.h"
 #include "runtime/training/learning_rate.h"

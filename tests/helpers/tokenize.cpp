@@ -10,7 +10,7 @@
 #include "data/jinja/template.h"
 #include "data/token_file.h"
 #include "data/tokenizer/model_tokenizer.h"
-#include "planner/launch/prepared_data.h"
+#include "run/launch/prepared_data.h"
 #include "support/errors.h"
 
 namespace headroom {

@@ -1,4 +1,4 @@
-#include "planner/launch/libtorch.h"
+#include "run/launch/libtorch.h"
 
 #include <gmock/gmock.h>
 

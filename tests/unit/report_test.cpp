@@ -1,11 +1,11 @@
 #include <nlohmann/json.hpp>
 
 #include "helpers.h"
-#include "planner/report/capacity/quantities.h"
-#include "planner/report/job/history.h"
-#include "planner/report/job/job_files.h"
-#include "planner/report/page/figures.h"
-#include "planner/report/page/svg.h"
+#include "app/report/capacity/quantities.h"
+#include "app/report/job/history.h"
+#include "app/report/job/job_files.h"
+#include "app/report/page/figures.h"
+#include "app/report/page/svg.h"
 
 namespace headroom::report {
 namespace {

@@ -1,0 +1,35 @@
+// `headroom check`: from a user's files and flags to an answer.
+#pragma once
+
+#include "app/check/floor.h"
+#include "app/question/question.h"
+#include "importers/reading.h"
+
+namespace headroom {
+
+struct CheckRequest {
+  std::vector<fs::path> files;
+  std::vector<std::string> words;  // the command line, whose flags override the files
+};
+
+struct Examination {
+  setup::Facts facts;
+  setup::Reading reading;
+  std::vector<std::string> words;  // what was read as flags, then the user's own
+  std::optional<Answer> answer;    // empty where the model, or something else that matters, is not known
+  std::optional<Floor> floor;
+  std::string why_no_model;              // where the files name none, or one that is no language model
+  std::string doubt;                     // why the verdict is `tight`, where that is not for lack of room
+  std::vector<std::string> explanation;  // where there is no answer
+  std::vector<Finding> findings;         // errors first
+
+  // Empty where it cannot be told.
+  std::optional<Verdict> verdict() const;
+};
+
+Examination examine(setup::Workspace& workspace, const CheckRequest& request);
+
+// The examined job with more flags. Its model is null where there is none.
+std::pair<Job, Strategy> with_flags(const Examination& examination, const std::string& flags);
+
+}  // namespace headroom

@@ -1,0 +1,93 @@
+#include "app/check/named_model.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "models/hub/repository.h"
+#include "models/preset_names.h"
+#include "planner/stacks/hf/weights.h"
+
+namespace headroom {
+namespace {
+
+using setup::Fact;
+
+// The model itself where it can be had, and else a preset of that name, which the answer then says.
+std::optional<ModelSource> source_named_by(const Fact& fact, std::vector<std::string>& notes) {
+  std::error_code ignored;
+  if (fact.is_conditional) return std::nullopt;
+  for (const fs::path& path : {fact.file.parent_path() / fact.value, fs::path(fact.value)}) {
+    if (fs::exists(path / "config.json", ignored) || fs::is_regular_file(path, ignored))
+      return find_model(path.string());
+  }
+  const std::string like = preset_named_like(fact.value);
+  std::optional<ModelSource> preset;
+  for (const EmbeddedFile& file : model_presets()) {
+    if (file.name == like) preset = preset_source(file);
+  }
+  if (preset && lowercase(preset->hub_repository) == lowercase(fact.value)) return preset;
+  std::string cause = "is not here";
+  try {
+    if (is_hub_id(fact.value)) return find_model(fact.value);
+  } catch (const std::runtime_error&) {
+    cause = "cannot be had from the Hub";
+  }
+  if (preset && lowercase(fact.value) != like)
+    notes.push_back(
+        fmt::format("{} {}, so it is taken by its name to be {}; give --model if it is not", fact.value, cause, like));
+  return preset;
+}
+
+}  // namespace
+
+std::optional<Model> read_model(const Flags& given, Examination& examination) {
+  const Fact* const fact = examination.facts.find("arg.model_name_or_path");
+  if (!given.model && fact == nullptr) {
+    examination.why_no_model = "the files name no model";
+    return std::nullopt;
+  }
+  if (!given.model && fact->syntax == setup::Syntax::shell && fact->span.begin == fact->span.end) fact->reject("");
+  const std::optional<ModelSource> source =
+      given.model ? find_model(*given.model) : source_named_by(*fact, examination.facts.notes);
+  if (!source) {
+    const std::string cause = !fact->is_known ? fmt::format("{} {}", fact->place(), fact->why_unknown())
+                                              : fmt::format("'{}' at {} is not here, and cannot be had from the Hub{}",
+                                                            fact->value, fact->place(), suggest_preset(fact->value));
+    if (given.parameters) examination.why_no_model = cause;
+    if (!given.parameters) examination.reading.ask("--model", cause, fact->origin());
+    return std::nullopt;
+  }
+  try {
+    Model model = describe_model(*source);
+    if (!given.model) examination.reading.add("--model", source->name, *fact);
+    return model;
+  } catch (const std::runtime_error& error) {
+    // A config that the user named and that is broken is a slip. One of no language model is not.
+    if (given.model && !contains(error.what(), "\"model_type\"")) throw;
+    examination.why_no_model = error.what();
+    return std::nullopt;
+  }
+}
+
+void keep_known_targets(const Model& model, Examination& examination) {
+  setup::Reading& reading = examination.reading;
+  const setup::ReadSetting* const targets = reading.find("--lora-targets");
+  if (targets == nullptr) return;
+  const Job job{std::make_shared<Model>(model)};
+  Strategy strategy{.stack = Stack::hf};
+  strategy.settings[Setting::transformers] = hf::kOldestTransformers;
+  const std::vector<std::string> known = hf::adaptable_modules(model, hf::Behaviour(job, strategy));
+  std::vector<std::string> kept;
+  for (const std::string_view target : split(targets->value, ',')) {
+    const std::string module(target.substr(target.rfind('.') + 1));
+    if (std::ranges::count(known, module) > 0) kept.push_back(module);
+  }
+  if (kept.empty())
+    examination.facts.notes.push_back(fmt::format(
+        "The model has no layer named {}, so every linear layer is taken to have an adapter", targets->value));
+  std::ranges::find(reading.settings, "--lora-targets", &setup::ReadSetting::flag)->value =
+      kept.empty() ? std::string(kAllLinear) : join(kept, ",");
+}
+
+}  // namespace headroom

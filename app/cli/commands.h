@@ -1,0 +1,27 @@
+// Each command returns its exit status, or throws InputError or RunError.
+#pragma once
+
+#include "run/launch/team.h"
+#include "app/question/flags.h"
+
+namespace headroom {
+
+// `joined` is the team of a process that torchrun or srun started, once it has become the runtime.
+int run_command(const std::vector<std::string>& words, Team* joined = nullptr);
+// Prints it, and returns the exit status that it calls for.
+int report_failure(const std::exception& error);
+
+int run_check(const Flags& flags, const std::vector<std::string>& words);
+int run_plan(const Flags& flags);
+int run_train(const Flags& flags, Team& team);
+int run_report(const Flags& flags);
+int run_calibrate(const Flags& flags);
+int run_export(const Flags& flags);
+int run_download(const Flags& flags);
+int list_models(const Flags& flags);
+int list_gpus(const Flags& flags);
+int run_build_runtime();
+int print_version();
+int run_completion(const Flags& flags);
+
+}  // namespace headroom

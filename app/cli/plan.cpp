@@ -1,0 +1,86 @@
+#include <fmt/format.h>
+
+#include <cmath>
+
+#include "app/cli/commands.h"
+#include "app/cli/printing.h"
+#include "run/launch/slurm_script.h"
+#include "app/question/training_flags.h"
+#include "app/report/job/job_files.h"
+#include "importers/writers/emit.h"
+#include "support/errors.h"
+#include "support/units.h"
+
+namespace headroom {
+namespace {
+
+// The answer is for the job as its files will state it.
+Answer plan_for_emitting(Question question) {
+  if (question.choices.stack != Stack::hf) throw InputError("--emit: writes files for --stack hf or native");
+  // Without this, ZeRO-3 leaves no model that can be loaded.
+  std::optional<int64_t>& gathers = question.choices.settings[Setting::stage3_gather_16bit_weights_on_model_save];
+  gathers = gathers.value_or(1);
+  question.choices.settings[Setting::zero_init].reset();
+  Answer answer = ask(question, /*searches=*/true);
+  if (!answer.prediction.can_run()) return answer;
+
+  question.job = answer.job;
+  question.allowed = {};
+  question.choices = choices_of(setup::as_trainer_runs_it(answer.job, answer.prediction.strategy));
+  Answer stated = ask(question, /*searches=*/false);
+  stated.assumptions = answer.assumptions;
+  return stated;
+}
+
+std::map<std::string, std::string> native_files(const Flags& flags, const Answer& answer) {
+  const fs::path folder = fs::absolute(flags.emit_folder).lexically_normal();
+  const fs::path output = flags.train.output.empty() ? folder / "tuned" : fs::absolute(flags.train.output);
+  return {{"plan.json", format_plan_with(answer, flags.train)},
+          {"job.sbatch", slurm_script(answer, folder / "plan.json", !flags.train.data.empty(), output)}};
+}
+
+std::optional<WholeJob> whole_job_asked(const Flags& flags, const Answer& answer, const PreparedFile& data) {
+  const Workload& workload = answer.job.workload;
+  const int64_t mean_tokens =
+      data.sequences > 0 ? std::min(workload.seq_len, ceil_div(data.tokens, data.sequences)) : workload.seq_len;
+  if (flags.tokens)
+    return whole_job_of(answer, ceil_div(std::llround(*flags.tokens), workload.global_batch * mean_tokens),
+                        mean_tokens);
+  if (data.sequences == 0 && !flags.train.steps) return std::nullopt;
+  return whole_job_of(answer, resolve_hyperparameters(flags.train, data.sequences, workload.global_batch).steps,
+                      mean_tokens);
+}
+
+}  // namespace
+
+int run_plan(const Flags& flags) {
+  check_training_flags(flags.train);
+  Question question = resolve_question(flags);
+  PreparedFile data;
+  if (!flags.train.data.empty()) data = prepare_data(flags.train, question, ScratchFolder().path(), 0).train();
+
+  const bool is_native = question.choices.stack == Stack::native;
+  Answer answer =
+      flags.emit_folder.empty() || is_native ? ask(question, /*searches=*/true) : plan_for_emitting(question);
+  if (answer.prediction.can_run()) answer.whole_job = whole_job_asked(flags, answer, data);
+  if (!flags.emit_folder.empty() && answer.prediction.can_run()) {
+    const fs::path folder = flags.emit_folder;
+    write_new_folder(
+        folder,
+        is_native ? native_files(flags, answer) : setup::emit_files(question.source, answer.job, answer.prediction),
+        "--emit");
+    fmt::print(stderr, "Wrote the files; {} says how to run them.\n",
+               (folder / (is_native ? "job.sbatch" : "README.md")).string());
+  }
+  if (!flags.out_file.empty() && answer.prediction.can_run()) {
+    try {
+      write_file_atomically(flags.out_file, format_plan_with(answer, flags.train));
+    } catch (const std::runtime_error& error) {
+      throw InputError(std::string("--out: ") + error.what());
+    }
+  }
+  report::write_job_files(flags.report.job_files, answer);
+  return print_answer(answer, flags.json);
+}
+
+}  // namespace headroom

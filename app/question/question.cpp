@@ -1,0 +1,266 @@
+#include "app/question/question.h"
+
+#include <fmt/format.h>
+
+#include <nlohmann/json.hpp>
+
+#include "data/batches.h"
+#include "models/families/families.h"
+#include "planner/job/plan_file.h"
+#include "app/question/cluster_flags.h"
+#include "planner/stacks/stacks.h"
+#include "support/errors.h"
+#include "support/units.h"
+
+namespace headroom {
+namespace {
+
+int64_t read_checkpointing(const std::string& text, const Model& model) {
+  if (lowercase(text) == "none") return 0;
+  if (lowercase(text) == "full" || lowercase(text) == "selective") return model.layers;
+  if (const std::optional<int64_t> layers = parse_number<int64_t>(text, 0, model.layers)) return *layers;
+  throw InputError(
+      fmt::format("--checkpointing: '{}' must be none, selective, full, or a number of layers up to the model's {}",
+                  text, model.layers));
+}
+
+// A plan's stages and accumulation are for its own degrees.
+void read_degrees(const StrategyFlags& flags, Choices& choices) {
+  const Degrees before = choices.degrees();
+  if (flags.tensor_degree) choices.tensor_ranks = flags.tensor_degree;
+  if (flags.pipeline_degree) choices.pipeline_stages = flags.pipeline_degree;
+  if (flags.stage_layers || choices.degrees().pipeline != before.pipeline) choices.stage_layers.clear();
+  const std::string list = flags.stage_layers.value_or("");
+  for (const std::string_view count : split(list, ',')) {
+    const std::optional<int64_t> layers = parse_number<int64_t>(count, 1, kMostLayers);
+    if (!layers || std::ssize(choices.stage_layers) == kMostStages)
+      throw InputError(
+          fmt::format("--stage-layers: '{}' must be up to {} numbers of layers, as in 11,11,10", list, kMostStages));
+    choices.stage_layers.push_back(*layers);
+  }
+  if (!choices.stage_layers.empty() && !flags.pipeline_degree)
+    choices.pipeline_stages = std::ssize(choices.stage_layers);
+  if (choices.degrees() != before) choices.grad_accum.reset();
+}
+
+// Counts of layers name their kinds of offload too, unless --offload does.
+void take_native_settings(const StrategyFlags& flags, Choices& choices) {
+  const auto take = [&choices](Setting setting) { return std::exchange(choices.settings[setting], {}); };
+  if (const auto depth = take(Setting::prefetch_depth)) choices.prefetch_depth = depth;
+  if (const auto tokens = take(Setting::loss_chunk_tokens)) choices.loss_chunk_tokens = tokens;
+  if (const auto ranks = take(Setting::shard_group)) choices.shard_ranks = ranks;
+  if (flags.offload) choices.partial_offload = {};
+  for (const auto& [setting, layers, kind] :
+       {std::tuple(Setting::optimizer_offload_layers, &OffloadedLayers::optimizer, &Offload::optimizer),
+        {Setting::params_offload_layers, &OffloadedLayers::params, &Offload::params},
+        {Setting::activations_offload_layers, &OffloadedLayers::activations, &Offload::activations}}) {
+    const std::optional<int64_t> count = take(setting);
+    if (!count) continue;
+    choices.partial_offload.*layers = *count;
+    Offload offload = choices.offload.value_or(Offload{});
+    offload.*kind = offload.*kind || !flags.offload;
+    choices.offload = offload;
+  }
+}
+
+void read_lora(const StrategyFlags& flags, Choices& choices) {
+  if (flags.tuning) choices.tuning = parse_name<Tuning>(*flags.tuning, "--tuning");
+  if (!flags.tuning && choices.tuning == Tuning::full &&
+      (flags.lora_rank || flags.lora_alpha || flags.lora_dropout || flags.lora_targets))
+    throw InputError("--tuning: the --lora flags need --tuning lora or qlora");
+  Lora& lora = choices.lora;
+  lora = {flags.lora_rank.value_or(lora.rank), flags.lora_alpha.value_or(lora.alpha),
+          flags.lora_dropout.value_or(lora.dropout), flags.lora_targets.value_or(lora.targets)};
+}
+
+void read_choices(const StrategyFlags& flags, const Model& model, Choices& choices) {
+  if (flags.precision) choices.precision = parse_name<Precision>(*flags.precision, "--precision");
+  if (flags.sharding) choices.sharding = parse_name<Sharding>(*flags.sharding, "--sharding");
+  if (flags.offload) choices.offload = parse_offload(*flags.offload, "--offload");
+  if (flags.checkpointing) {
+    choices.checkpointed_layers = read_checkpointing(*flags.checkpointing, model);
+    choices.checkpointing_is_selective = lowercase(*flags.checkpointing) == "selective";
+  }
+  if (flags.attention) choices.attention = parse_name<Attention>(*flags.attention, "--attention");
+  if (flags.loss) choices.loss = parse_name<Loss>(*flags.loss, "--loss");
+  if (flags.optimizer) choices.optimizer = parse_name<Optimizer>(*flags.optimizer, "--optimizer");
+  read_degrees(flags, choices);
+  if (flags.micro_batch || flags.grad_accum) {
+    choices.micro_batch = flags.micro_batch;
+    choices.grad_accum = flags.grad_accum;
+  }
+  read_lora(flags, choices);
+  for (const std::string& setting : flags.settings) choices.settings.read(setting, choices.stack, "--set");
+  take_native_settings(flags, choices);
+}
+
+// Flags win over the plan.
+void fill_from_plan(Flags& flags, StoredPlan& plan) {
+  HardwareFlags& hardware = flags.hardware;
+  flags.model = flags.model.value_or(plan.model_name);
+  flags.seq_len = flags.seq_len.value_or(plan.workload.seq_len);
+  flags.global_batch = flags.global_batch.value_or(plan.workload.global_batch);
+  if (!hardware.gpus && !hardware.nodes) hardware.nodes = plan.nodes;
+  hardware.gpus = hardware.gpus.value_or(plan.gpus);
+  flags.train.packs = flags.train.packs || plan.packs;
+  flags.train.is_deterministic = flags.train.is_deterministic || plan.workload.is_deterministic;
+  if (!plan.workload.clips) flags.max_grad_norm = flags.max_grad_norm.value_or(0);
+  if (flags.global_batch != plan.workload.global_batch || hardware.gpus != plan.gpus) plan.choices.grad_accum.reset();
+
+  hardware.network = hardware.network.value_or(plan.network);
+  if (!hardware.host_ram && plan.host_ram_bytes > 0) hardware.host_ram = fmt::format("{}B", plan.host_ram_bytes);
+
+  const bool was_for_cpu = plan.device == DeviceKind::cpu;
+  if (!hardware.device) hardware.device = was_for_cpu && !hardware.gpu ? "cpu" : "cuda";
+  if (hardware.gpu || (lowercase(*hardware.device) == "cpu") != was_for_cpu) return;
+  const bool trains_on_own_gpus = flags.command == Command::train && lowercase(*hardware.device) == "cuda";
+  if (!was_for_cpu && !trains_on_own_gpus) {
+    hardware.gpu = plan.gpu;
+    hardware.link = hardware.link.value_or(plan.link);
+  }
+  if (was_for_cpu && plan.gpu != "cpu") hardware.gpu = plan.gpu;
+  hardware.gpu_memory = hardware.gpu_memory.value_or(fmt::format("{}B", plan.gpu_memory_bytes));
+}
+
+void check_plan_is_for(const Model& model, const StoredPlan& plan, const std::string& file) {
+  if (model.family != plan.model_family || model.parameter_count() != plan.model_parameters ||
+      plan.choices.checkpointed_layers > model.layers) {
+    throw InputError(fmt::format("{}: was made for {} ({} parameters), and does not suit {} ({}); plan again", file,
+                                 plan.model_name, plan.model_parameters, model.name, model.parameter_count()));
+  }
+}
+
+// Within a tenth, it is the same machine with other programs on it, and simulating the plan again decides.
+void check_plan_suits(const Cluster& here, const StoredPlan& plan, const Flags& given) {
+  const auto reject_if_larger = [&](int64_t planned_bytes, int64_t real_bytes, const char* what, const char* flag) {
+    if (planned_bytes - (planned_bytes / 10) <= real_bytes) return;
+    throw InputError(fmt::format(
+        "{}: was made for a machine with {} {}, and this one has {}; plan again, or give {} to try the plan here",
+        given.plan_file, format_bytes(planned_bytes), what, format_bytes(real_bytes), flag));
+  };
+  if (!given.hardware.gpu_memory && (plan.device == DeviceKind::cpu) == here.is_cpu())
+    reject_if_larger(plan.gpu_memory_bytes, here.card_bytes, "on each device", "--gpu-memory");
+  if (!given.hardware.host_ram)
+    reject_if_larger(plan.host_ram_bytes, here.host_ram_bytes.value_or(INT64_MAX), "of RAM", "--host-ram");
+}
+
+// Left to itself, Trainer keeps the checkpoint's 16 bits and no master, which a plan must not recommend.
+void choose_trainer_precision(Question& question) {
+  Choices& choices = question.choices;
+  const Cluster& cluster = question.job.cluster;
+  const bool does_without_master = choices.optimizer == Optimizer::lomo || choices.optimizer == Optimizer::adalomo;
+  if (choices.stack != Stack::hf || choices.precision || choices.tuning != Tuning::full || does_without_master ||
+      cluster.is_cpu())
+    return;
+  const bool has_bf16 = cluster.gpu.has_bf16();
+  choices.precision = has_bf16 ? Precision::amp_bf16 : Precision::amp_fp16;
+  if (choices.sharding > Sharding::ddp) choices.precision = has_bf16 ? Precision::mixed_bf16 : Precision::mixed_fp16;
+  question.assumptions.push_back(fmt::format(
+      "Trainer's --{}, with weights or a master in fp32; --precision sets another", has_bf16 ? "bf16" : "fp16"));
+}
+
+void imply_global_batch(Question& question, bool searches) {
+  Choices& choices = question.choices;
+  if (choices.stack != Stack::native && !searches && !(choices.micro_batch && choices.grad_accum)) {
+    // These loops have no global batch of their own, only defaults for its factors.
+    const int64_t micro_batch = choices.stack == Stack::hf ? kTrainerMicroBatch : 1;
+    if (!choices.micro_batch && question.largest != Dimension::batch)
+      question.assumptions.push_back(fmt::format("--micro-batch {}", micro_batch));
+    // Fewer would leave a pipeline part empty, and its memory too low.
+    const int64_t grad_accum = choices.degrees().pipeline;
+    if (!choices.grad_accum) question.assumptions.push_back(fmt::format("--grad-accum {}", grad_accum));
+    choices.micro_batch = choices.micro_batch.value_or(question.largest == Dimension::batch ? 1 : micro_batch);
+    choices.grad_accum = choices.grad_accum.value_or(grad_accum);
+  }
+  const int64_t samples = implied_global_batch(question.choices, question.job.cluster.gpus, question.samples_in_data);
+  if (samples > kLargestBatch) {
+    throw InputError(fmt::format("--micro-batch, --grad-accum and --gpus make {} samples an update; the most is {}",
+                                 samples, kLargestBatch));
+  }
+  question.job.workload.global_batch = samples;
+  if ((choices.micro_batch && (choices.grad_accum || forbids_accumulation(choices))) ||
+      question.largest == Dimension::batch)
+    return;
+  question.assumptions.push_back(
+      fmt::format("--global-batch {}{}", samples, samples == question.samples_in_data ? ", all of the data" : ""));
+}
+
+}  // namespace
+
+Question resolve_question(Flags flags) {
+  const Flags given = flags;
+  std::optional<StoredPlan> plan;
+  if (!flags.plan_file.empty()) {
+    const Json json = read_json_file(flags.plan_file);
+    plan = read_plan(JsonFields(json, flags.plan_file));
+    fill_from_plan(flags, *plan);
+  }
+  if (!flags.model)
+    throw InputError("--model is required: a preset from `headroom models`, a Hub id, a folder or a config.json");
+
+  Question question{.source = find_model(*flags.model)};
+  Job& job = question.job;
+  job.model = std::make_shared<Model>(describe_model(question.source));
+  job.cluster = resolve_cluster(flags.hardware, flags.command == Command::train, question.assumptions);
+  if (plan) {
+    check_plan_is_for(*job.model, *plan, flags.plan_file);
+    if (flags.command == Command::train && job.cluster.device != DeviceKind::dry)
+      check_plan_suits(job.cluster, *plan, given);
+    question.choices = plan->choices;
+  }
+  Stack& stack = question.choices.stack;
+  if (flags.strategy.stack) {
+    const auto named = parse_name<Stack>(*flags.strategy.stack, "--stack");
+    if (named != stack) question.choices.settings = {};
+    stack = named;
+  } else if (!plan && (flags.command <= Command::check || !flags.emit_folder.empty())) {
+    stack = Stack::hf;
+  }
+  if (flags.command == Command::train && stack != Stack::native)
+    throw InputError(
+        fmt::format("--stack: `train` runs the native stack, and only `fit` and `plan` take {}", name_of(stack)));
+  read_choices(flags.strategy, *job.model, question.choices);
+  Choices& choices = question.choices;
+  // A plan whose degrees took every GPU had nothing to shard.
+  const bool was_split = plan && plan->choices.degrees().ranks() == plan->gpus && plan->gpus > 1;
+  if (was_split && !flags.strategy.sharding && choices.sharding == Sharding::none &&
+      data_ranks(job, choices.degrees()) > 1)
+    choices.sharding = Sharding::zero1;
+  check_stack_has(job, choices);
+  question.allowed = parse_allowed(flags.allowed);
+  if (flags.largest) question.largest = parse_name<Dimension>(*flags.largest, "--max");
+
+  job.workload = {.seq_len = flags.seq_len.value_or(0),
+                  .global_batch = flags.global_batch.value_or(0),
+                  .saves = !flags.no_save,
+                  .clips = flags.max_grad_norm != 0,
+                  .is_deterministic = flags.train.is_deterministic};
+  question.packs = flags.train.packs;
+  return question;
+}
+
+void complete_workload(Question& question, bool searches) {
+  Job& job = question.job;
+  if (job.workload.global_batch == 0) imply_global_batch(question, searches);
+  if (searches) choose_trainer_precision(question);
+  if (question.largest == Dimension::seq_len) job.workload.seq_len = 2;
+  if (job.workload.seq_len == 0) throw InputError("--seq-len is required: the tokens in the longest sample");
+  if (question.packs) job.workload.samples_per_sequence = most_samples_in_a_packed_sequence(job.workload.seq_len);
+  const int64_t tokens = with_defaults(job, question.choices).micro_batch * job.workload.seq_len;
+  if (tokens > kMostMicroBatchTokens) {
+    throw InputError(fmt::format("--micro-batch and --seq-len make {} tokens at once; the most is {}", tokens,
+                                 kMostMicroBatchTokens));
+  }
+}
+
+Answer ask(Question question, bool searches) {
+  complete_workload(question, searches);
+  Job& job = question.job;
+  if (searches) take_allowed_changes(job, question.choices, question.allowed, question.assumptions);
+  Answer answer = question.largest ? answer_largest(job, question.choices, *question.largest)
+                                   : (searches ? answer_plan : answer_fit)(job, question.choices);
+  answer.assumptions.insert(answer.assumptions.begin(), question.assumptions.begin(), question.assumptions.end());
+  return answer;
+}
+
+}  // namespace headroom

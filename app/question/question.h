@@ -1,0 +1,33 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "models/source.h"
+#include "planner/advice/answer.h"
+#include "app/question/flags.h"
+#include "planner/search/allowed.h"
+
+namespace headroom {
+
+// The flags, and the plan file if there is one, checked and resolved.
+struct Question {
+  ModelSource source;
+  Job job;  // its sequence length and global batch are 0 where none was given
+  int64_t samples_in_data = INT64_MAX;
+  Choices choices;
+  Allowed allowed;
+  bool packs = false;
+  std::optional<Dimension> largest;
+  std::vector<std::string> assumptions;
+};
+
+Question resolve_question(Flags flags);
+
+// Takes the global batch where none was given, and checks the sizes. `ask` begins with this.
+void complete_workload(Question& question, bool searches);
+
+// Searches what the choices leave open, or else takes the defaults.
+Answer ask(Question question, bool searches);
+
+}  // namespace headroom

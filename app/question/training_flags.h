@@ -1,0 +1,24 @@
+// The flags that say how to train, as `train` and `plan` take them and as plan.json keeps them.
+#pragma once
+
+#include "run/launch/prepared_data.h"
+#include "app/question/question.h"
+
+namespace headroom {
+
+inline constexpr double kDefaultEpochs = 3;  // Trainer's
+
+// Whatever can be judged without reading a file.
+void check_training_flags(const TrainFlags& flags);
+
+// Tokenizes into the run's folder, and gives the question its samples and, if it has none, its sequence length.
+PreparedData prepare_data(const TrainFlags& flags, Question& question, const fs::path& run_folder, int64_t unix_time);
+
+Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequences, int64_t global_batch);
+
+// plan.json, with these flags in it.
+std::string format_plan_with(const Answer& answer, const TrainFlags& flags);
+// The flags that a plan.json keeps, as words to go before the user's own.
+std::vector<std::string> stored_training_words(const Flags& given);
+
+}  // namespace headroom

@@ -1,0 +1,21 @@
+// What a server costs to own, and when it has paid for itself.
+#pragma once
+
+#include "app/report/capacity/request.h"
+
+namespace headroom::report {
+
+struct Ownership {
+  double power_cost_per_hour = 0;
+  // Of an hour's training: the price spread over the hours that it will train, and the power. Empty without a price.
+  std::optional<double> cost_per_hour;
+  std::optional<double> rent_per_hour;  // of as many of the same GPUs
+  // The hours of training after which the rent saved equals the price. Empty where that never comes, or is not known.
+  std::optional<double> break_even_hours;
+  double break_even_seconds = 0;      // on the calendar, at the server's utilisation
+  double break_even_utilisation = 0;  // the least that gets there within its lifetime; it may be above 1
+};
+
+Ownership ownership_of(const Server& server, const Request& request);
+
+}  // namespace headroom::report

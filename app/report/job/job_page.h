@@ -1,0 +1,12 @@
+#pragma once
+
+#include "planner/advice/answer.h"
+#include "app/report/job/history.h"
+#include "app/report/page/document.h"
+
+namespace headroom::report {
+
+// `about_the_run` follows the verdict, and is empty for a job that has not run.
+Document job_page(const Answer& answer, const JobHistory& history, const std::vector<Part>& about_the_run);
+
+}  // namespace headroom::report

@@ -1,0 +1,208 @@
+// The model, the data, and where the result goes.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <fstream>
+
+#include "models/hub/repository.h"
+#include "importers/carry/ledger.h"
+#include "importers/readers/readers.h"
+
+namespace headroom::setup {
+namespace {
+
+// From the file that names it, or from here. A file of the same name elsewhere may hold anything.
+std::optional<fs::path> locate(const Fact& fact, const fs::path& written) {
+  std::error_code ignored;
+  for (const fs::path& path : {fact.file.parent_path() / written, written}) {
+    if (!written.empty() && fs::exists(path, ignored)) return path.lexically_normal();
+  }
+  return std::nullopt;
+}
+
+// Whether the first records have a prompt and an answer, rather than text alone.
+bool holds_conversations(const fs::path& file) {
+  std::string head(4096, ' ');
+  std::ifstream(file, std::ios::binary).read(head.data(), std::ssize(head));
+  return contains(head, "\"messages\"") || contains(head, "\"conversations\"");
+}
+
+class DataCarrier {
+ public:
+  DataCarrier(Workspace& workspace, Ledger& ledger) : workspace_(workspace), ledger_(ledger), facts_(ledger.facts()) {}
+
+  void run() {
+    carry_model();
+    carry_data();
+    carry_template();
+    carry_evaluation();
+    carry_saving();
+  }
+
+ private:
+  void carry_model() {
+    const Fact* const fact = ledger_.take("arg.model_name_or_path");
+    if (fact == nullptr) return ledger_.stop("--model MODEL", nullptr, "The files name no model");
+    if (contains(fact->spelling, "config_name"))
+      return ledger_.stop("--model MODEL", fact, "A config alone trains from random weights, as --from-scratch does");
+    const std::optional<fs::path> path = locate(*fact, fact->value);
+    if (fact->is_known && !path && !is_hub_id(fact->value))
+      return ledger_.stop("--model MODEL", fact, fmt::format("The model '{}' is not here", fact->value));
+    ledger_.carry("--model", path ? path->string() : fact->value, *fact);
+
+    const Fact* const tokenizer = ledger_.take("arg.tokenizer_name arg.tokenizer_name_or_path arg.tokenizer_config");
+    if (tokenizer != nullptr && tokenizer->value != fact->value)
+      ledger_.stop("--without tokenizer", tokenizer, "`train` uses the model's own tokenizer", true);
+  }
+
+  // Returns the file, where there is one.
+  std::optional<fs::path> carry_file(const std::string& flag, const Fact& fact, const fs::path& written) {
+    std::optional<fs::path> path = locate(fact, written);
+    std::error_code ignored;
+    if (fact.is_known && (!path || !fs::is_regular_file(*path, ignored))) {
+      ledger_.stop(flag + " FILE", &fact,
+                   fmt::format("'{}' is not a file here, and `train` reads one local file", written.string()));
+      return std::nullopt;
+    }
+    ledger_.carry(flag, path.value_or(written).string(), fact);
+    return path;
+  }
+
+  // LLaMA-Factory names an entry of its dataset_info.json.
+  void carry_listed_file(const std::string& flag, const Fact& name) {
+    const Fact* const stated = ledger_.take("arg.dataset_dir");
+    const fs::path folder = stated != nullptr ? stated->value : "data";
+    const std::optional<fs::path> list = locate(name, folder / "dataset_info.json");
+    Facts entries;
+    if (list && !ledger_.is_given(flag)) read_config(workspace_.open(*list), ConfigKind::other, entries);
+    const std::string entry = fmt::format("file.{}.", name.value);
+    const Fact* const file = entries.find(entry + "file_name");
+    if (file == nullptr)
+      return ledger_.stop(
+          flag + " FILE", &name,
+          fmt::format("'{}' is not one local file in {}", name.value, (folder / "dataset_info.json").string()));
+    for (const auto& [key, fact] : entries.under(entry)) {
+      const bool is_usual =
+          is_among(key, "file_name file_sha1 formatting columns tags") ||
+          is_among(fmt::format("{}={}", key, fact->value),
+                   "columns.prompt=instruction columns.prompt=text columns.query=input columns.response=output "
+                   "columns.messages=conversations columns.messages=messages tags.role_tag=role tags.role_tag=from "
+                   "tags.content_tag=content tags.content_tag=value tags.user_tag=user tags.user_tag=human "
+                   "tags.assistant_tag=assistant tags.assistant_tag=gpt tags.system_tag=system");
+      if (!is_usual)
+        return ledger_.stop(flag + " FILE", fact,
+                            fmt::format("`train` does not read records with {}", as_written(*fact)));
+    }
+    carry_file(flag, name, folder / file->value);
+  }
+
+  // axolotl lists its datasets, each with the name of the code that formats it.
+  void carry_first_of_list(const std::string& flag, const std::string& list) {
+    const std::string entry = fmt::format("data.{}.0.", list);
+    const Fact* const path = facts_.find(entry + "path");
+    if (path == nullptr) return;
+    if (const Fact* second = facts_.find(fmt::format("data.{}.1.path", list)))
+      return ledger_.stop(flag + " FILE", second, "There are several datasets, and `train` reads one file");
+    for (const auto& [key, fact] : facts_.under(entry)) {
+      const bool is_usual =
+          is_among(key, "path ds_type") || is_among(fmt::format("{}={}", key, fact->value),
+                                                    "type=alpaca type=chat_template type=completion split=train "
+                                                    "field=text field_messages=messages field_messages=conversations");
+      if (!is_usual)
+        return ledger_.stop(flag + " FILE", fact,
+                            fmt::format("`train` does not format records as {} does", as_written(*fact)));
+    }
+    carry_file(flag, *path, path->value);
+  }
+
+  void carry_data() {
+    const Fact* const fact = ledger_.take(
+        "script.data arg.data_path arg.train_file arg.train_data_path arg.train_data arg.data_files arg.dataset_path "
+        "arg.dataset_name arg.dataset arg.data");
+    const Fact* const field = ledger_.take("arg.dataset_text_field");
+    const Fact* const length = facts_.find("arg.max_length");
+    ledger_.take("arg.datasets");
+    if (const Fact* code = facts_.find("script.prepares_data"))
+      return ledger_.stop("--data FILE", code,
+                          "The script prepares its data in Python; save its samples as text, messages or input_ids");
+    if (length != nullptr && contains(length->spelling, "block_size"))
+      return ledger_.stop("--data FILE", length,
+                          "The script joins its texts and cuts them into blocks; save those as input_ids");
+    if (field != nullptr && field->value != "text")
+      return ledger_.stop("--data FILE", field, "`train` reads plain text from the key \"text\"");
+    if (facts_.find("data.datasets.0.path") != nullptr) return carry_first_of_list("--data", "datasets");
+    if (fact == nullptr) return ledger_.stop("--data FILE", nullptr, "The files name no data");
+    if (ledger_.framework() == Framework::llama_factory) return carry_listed_file("--data", *fact);
+
+    const std::optional<fs::path> file = carry_file("--data", *fact, fact->value);
+    const Fact* const answers_only = ledger_.take("arg.assistant_only_loss");
+    if (file && ledger_.uses_trl() && (answers_only == nullptr || is_off(*answers_only)) && holds_conversations(*file))
+      ledger_.stop("--without prompt_loss", fact,
+                   "TRL learns a conversation's prompts too, and `train` only its answers", true);
+  }
+
+  void carry_template() {
+    const Fact* const fact = ledger_.take("arg.template arg.chat_template");
+    if (fact == nullptr || is_among(fact->value, "tokenizer_default empty")) return;
+    if (!is_among(fact->value, "alpaca chatml llama3 zephyr"))
+      return ledger_.stop("--chat-template NAME|FILE", fact,
+                          fmt::format("`train` has no chat template like this {}", fact->spelling));
+    ledger_.carry("--chat-template", fact->value, *fact);
+  }
+
+  void carry_evaluation() {
+    const size_t before = ledger_.result.carried.size();
+    const Fact* const file = ledger_.take("arg.validation_file arg.eval_data_path arg.eval_file arg.eval_dataset");
+    const Fact* const share = ledger_.take("arg.val_size arg.val_set_size");
+    const Fact* const period = ledger_.take("arg.eval_steps");
+    ledger_.take("arg.test_datasets");
+    const bool is_given = ledger_.is_given("--eval-data") || ledger_.is_given("--eval-split");
+    if (is_given) {
+      for (const Fact* fact : {file, share}) {
+        if (fact != nullptr) ledger_.leave(*fact, "Your flags override them");
+      }
+    } else if (file != nullptr && ledger_.framework() == Framework::llama_factory) {
+      carry_listed_file("--eval-data", *file);
+    } else if (file != nullptr) {
+      carry_file("--eval-data", *file, file->value);
+    } else if (share == nullptr || is_off(*share)) {
+      carry_first_of_list("--eval-data", "test_datasets");
+    } else if (share->is_known && share->as_number() >= 1) {
+      ledger_.stop("--eval-split SHARE", share, "This holds out a number of samples, and `train` holds out a share");
+    } else {
+      ledger_.carry_number("--eval-split", share);
+    }
+    const bool evaluates = is_given || ledger_.result.carried.size() > before;
+    const char* const usual = ledger_.framework() == Framework::axolotl ? "steps" : "no";
+    carry_period("--eval-every", period, evaluates && facts_.text({"arg.eval_strategy"}, usual) == "steps");
+  }
+
+  // How often something is done does not change the weights, so one that `train` cannot say is no stop.
+  void carry_period(const std::string& flag, const Fact* fact, bool applies) {
+    if (fact == nullptr) return;
+    if (applies && fact->is_known && fact->as_number() >= 1)
+      return ledger_.carry(flag, std::to_string(fact->as_count(1, INT32_MAX)), *fact);
+    ledger_.leave(*fact, "They do not change the weights");
+  }
+
+  void carry_saving() {
+    const bool saves = !ledger_.is_given("--no-save");
+    const Fact* const folder = ledger_.take("arg.output_dir");
+    if (folder != nullptr && saves) ledger_.carry("--output", folder->value, *folder);
+    const Fact* const period = ledger_.take("arg.save_steps");
+    const bool is_periodic = saves && facts_.text({"arg.save_strategy"}, "steps") == "steps";
+    carry_period("--save-every", period, is_periodic);
+    carry_period("--keep-checkpoints", ledger_.take("arg.save_total_limit"),
+                 (is_periodic && period != nullptr) || ledger_.is_given("--save-every"));
+  }
+
+  Workspace& workspace_;
+  Ledger& ledger_;
+  const Facts& facts_;
+};
+
+}  // namespace
+
+void carry_model_and_data(Workspace& workspace, Ledger& ledger) { DataCarrier(workspace, ledger).run(); }
+
+}  // namespace headroom::setup

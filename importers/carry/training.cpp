@@ -1,0 +1,272 @@
+// The batch, the length, the precision, adapters, the optimizer and its schedule.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "hw_profiles/this_machine.h"
+#include "importers/carry/ledger.h"
+
+namespace headroom::setup {
+namespace {
+
+class TrainingCarrier {
+ public:
+  explicit TrainingCarrier(Ledger& ledger) : ledger_(ledger), facts_(ledger.facts()) {
+    // The same reading as `check` makes, for a model that is stored in fp32.
+    Surroundings surroundings{.gpus_per_node_here = std::ssize(installed_gpus())};
+    if (ledger.is_given("--tuning")) surroundings.tuning = Tuning::lora;
+    Facts known = facts_;
+    set_aside_unknowns(known, reading_);
+    read_launch(known, surroundings, reading_);
+    read_sharding(known, surroundings, reading_);
+    read_training(known, surroundings, reading_);
+  }
+
+  void run() {
+    carry_length();
+    carry_batch();
+    carry_duration();
+    carry_precision();
+    carry_tuning();
+    carry_optimizer();
+    carry_schedule();
+  }
+
+ private:
+  bool is_axolotl() const { return ledger_.framework() == Framework::axolotl; }
+
+  static Fact cited(const std::string& name, const Origin& origin) {
+    return {.spelling = name, .file = origin.file, .line = origin.line};
+  }
+
+  // Whether `needed` is unknown, which is then a stop that `flag` lifts.
+  bool stops_for(const std::string& needed, const std::string& flag) {
+    const auto need = std::ranges::find(reading_.missing, needed, &Need::flag);
+    if (need == reading_.missing.end()) return false;
+    const Fact place = cited(needed.substr(2), need->origin);
+    const bool has_place = need->cause.starts_with(place.place());
+    ledger_.stop(flag, need->origin.file.empty() ? nullptr : &place,
+                 has_place ? "This" + need->cause.substr(place.place().size())
+                           : "The files do not say how many processes are started");
+    return true;
+  }
+
+  void carry_setting(const std::string& flag, const std::string& value, const std::string& whose = "") {
+    const ReadSetting* const setting = reading_.find(flag);
+    if (setting == nullptr || !setting->default_of.empty())
+      return ledger_.assume(flag, value, setting == nullptr ? whose : setting->default_of);
+    ledger_.carry(flag, value, cited(flag.substr(2), setting->origin));
+  }
+
+  void carry_length() {
+    const Fact* const fact = ledger_.take("arg.max_length");
+    if (fact != nullptr) {
+      ledger_.carry("--seq-len", fact->is_known ? reading_.value_of("--seq-len") : "", *fact);
+    } else if (ledger_.uses_trl() && facts_.find("empty.arg.max_length") == nullptr) {
+      ledger_.assume("--seq-len", "1024", "TRL's");
+    } else if (ledger_.framework() != Framework::trainer) {
+      ledger_.stop("--seq-len N", nullptr, "The files give no length, and its default depends on the version");
+    }
+    // TRL's padding_free joins a batch's samples without changing which they are.
+    const Fact* const packing = ledger_.take("arg.packing");
+    if (packing != nullptr && !is_off(*packing) && !contains(packing->spelling, "padding"))
+      ledger_.carry("--packing", "", *packing);
+    if (packing == nullptr && facts_.text({"arg.stage"}) == "pt") ledger_.assume("--packing", "", "LLaMA-Factory's");
+  }
+
+  void carry_batch() {
+    ledger_.take("arg.per_device_train_batch_size arg.gradient_accumulation_steps");
+    if (ledger_.is_given("--micro-batch") && ledger_.is_given("--grad-accum")) return;
+    for (const char* factor : {"--micro-batch", "--grad-accum", "--gpus"}) {
+      if (stops_for(factor, "--global-batch N")) return;
+    }
+    const Fact* const started =
+        facts_.find({"launch.nproc_per_node", "launch.num_gpus", "accelerate.num_processes", "launch.nnodes"});
+    if (started != nullptr && !started->is_known)
+      return ledger_.stop("--global-batch N", started, "This " + started->why_unknown());
+    const int64_t micro_batch = std::stoll(reading_.value_of("--micro-batch"));
+    const int64_t steps = std::stoll(reading_.value_of("--grad-accum"));
+    const int64_t processes = std::stoll(reading_.value_of("--gpus"));
+    const ReadSetting* source = reading_.find("--micro-batch");
+    if (!source->default_of.empty()) source = reading_.find("--grad-accum");
+    const std::string samples = std::to_string(micro_batch * steps * processes);
+    if (source->default_of.empty()) {
+      ledger_.carry("--global-batch", samples, cited("the batch", source->origin));
+    } else {
+      ledger_.assume("--global-batch", samples, source->default_of);
+    }
+    if (!ledger_.is_given("--global-batch"))
+      ledger_.result.assumptions.push_back(
+          fmt::format("The global batch is {} samples x {} accumulation steps x {} {}{}", micro_batch, steps, processes,
+                      processes == 1 ? "process" : "processes",
+                      reading_.find("--gpus")->default_of.empty() ? "" : ", " + reading_.find("--gpus")->default_of));
+  }
+
+  void carry_duration() {
+    const Fact* const steps = ledger_.take("arg.max_steps");
+    const Fact* const epochs = ledger_.take("arg.num_train_epochs arg.num_epochs");
+    const bool has_steps = steps != nullptr && !is_off(*steps) && !steps->value.starts_with('-');
+    if (ledger_.is_given("--steps") || ledger_.is_given("--epochs")) {
+      if (has_steps || epochs != nullptr) ledger_.leave(has_steps ? *steps : *epochs, "Your flags override them");
+    } else if (has_steps) {
+      ledger_.carry("--steps", steps->is_known ? std::to_string(steps->as_count(1, INT32_MAX)) : "", *steps);
+    } else if (epochs == nullptr && is_axolotl()) {
+      ledger_.stop("--epochs X", nullptr, "The files give no num_epochs");
+    } else {
+      ledger_.carry_number("--epochs", epochs);
+    }
+    if (const Fact* seed = ledger_.take("arg.seed"))
+      ledger_.carry("--seed", seed->is_known ? std::to_string(seed->as_count(0, UINT32_MAX)) : "", *seed);
+    const Fact* const in_order = ledger_.take("arg.disable_shuffling");
+    if (in_order != nullptr && !is_off(*in_order)) ledger_.carry("--no-shuffle", "", *in_order);
+  }
+
+  void carry_precision() {
+    ledger_.take("arg.bf16 arg.fp16 arg.pure_bf16 arg.float16 arg.mixed_precision arg.dtype");
+    if (stops_for("--precision", "--precision NAME")) return;
+    if (facts_.if_on({"arg.bf16"}) != nullptr && facts_.if_on({"arg.fp16"}) != nullptr)
+      return ledger_.stop("--precision NAME", facts_.find("arg.fp16"), "bf16 and fp16 are both on");
+    // Those go by the card, as the planner does.
+    if (is_axolotl() && facts_.text({"arg.bf16"}, "auto") == "auto" && facts_.if_on({"arg.fp16"}) == nullptr) return;
+    std::string precision = replace_all(reading_.value_of("--precision"), "amp-", "mixed-");
+    // peft keeps its adapters in fp32.
+    if (reading_.find("--tuning") != nullptr) precision = replace_all(precision, "pure-", "mixed-");
+    carry_setting("--precision", precision);
+  }
+
+  void carry_tuning() {
+    const Fact* const method = ledger_.take("arg.finetuning_type arg.adapter arg.train_type arg.peft_method");
+    const Fact* const alpha = ledger_.take("arg.lora_alpha");
+    ledger_.take(
+        "arg.use_peft arg.lora_r arg.lora_dropout arg.lora_target_modules arg.lora_target_linear arg.load_in_4bit");
+    if (stops_for("--tuning", "--tuning full|lora") && !ledger_.is_given("--tuning")) return;
+    for (const char* key : {"arg.load_in_8bit", "arg.quantization_bit"}) {
+      const Fact* const bits = ledger_.take(key);
+      if (bits != nullptr && !is_off(*bits) && !is_among(bits->value, "4 16"))
+        return ledger_.stop("--tuning full|lora", bits, "This trains on quantised weights", true);
+    }
+    if (method != nullptr && method->is_known && !is_among(lowercase(method->value), "full lora qlora"))
+      return ledger_.stop("--tuning full|lora", method, fmt::format("`train` has no {}", as_written(*method)), true);
+    if (const ReadSetting* tuning = reading_.find("--tuning"); tuning != nullptr && tuning->value == "qlora") {
+      const Fact place = cited("QLoRA", tuning->origin);
+      ledger_.stop("--tuning lora", &place, "This is QLoRA, which trains on 4-bit weights", true);
+    } else if (tuning != nullptr) {
+      carry_setting("--tuning", tuning->value);
+    } else if (facts_.find({"arg.lora_r", "arg.use_peft"}) == nullptr || !ledger_.is_given("--tuning")) {
+      return;
+    }
+    carry_adapters(alpha);
+  }
+
+  void carry_adapters(const Fact* alpha) {
+    const Fact* const switched = facts_.find("arg.use_peft");
+    const bool has_trl_defaults =
+        ledger_.uses_trl() && (switched == nullptr || !switched->spelling.ends_with("LoraConfig"));
+    for (const auto& [flag, trl_default] : {std::pair<std::string, std::string>("--lora-rank", "16"),
+                                            {"--lora-dropout", "0.05"},
+                                            {"--lora-targets", ""}}) {
+      if (stops_for(flag, flag)) continue;
+      if (reading_.find(flag) != nullptr) {
+        carry_setting(flag, reading_.value_of(flag));
+      } else if (has_trl_defaults && !trl_default.empty()) {
+        ledger_.assume(flag, trl_default, "TRL's");
+      }
+    }
+    if (alpha != nullptr) {
+      ledger_.carry_number("--lora-alpha", alpha);
+    } else if (has_trl_defaults) {
+      ledger_.assume("--lora-alpha", "32", "TRL's");
+    } else if (ledger_.framework() == Framework::llama_factory) {
+      const std::string rank = reading_.value_of("--lora-rank");
+      ledger_.assume("--lora-alpha", std::to_string(2 * (rank.empty() ? Lora().rank : std::stoll(rank))),
+                     "LLaMA-Factory's, twice the rank");
+    }
+    if (const Fact* merges = facts_.find("script.merges")) ledger_.carry("--merge", "", *merges);
+  }
+
+  void carry_optimizer() {
+    // DeepSpeed's own optimizer and values, where they are not "auto", are the ones that run.
+    if (const Fact* fact = ledger_.take("ds.optimizer.type arg.optim")) {
+      const std::string name = lowercase(fact->value);
+      const bool is_adamw =
+          is_among(name, "adamw adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused paged_adamw_32bit") ||
+          (is_among(name, "adam fusedadam") && facts_.text({"ds.optimizer.params.adam_w_mode"}) != "false");
+      if (is_adamw || is_among(name, "sgd lomo adafactor") || !fact->is_known) {
+        ledger_.carry("--optimizer", is_adamw ? "adamw" : name, *fact);
+      } else {
+        ledger_.stop("--optimizer NAME", fact, fmt::format("`train` has no optimizer {}", fact->value), true);
+      }
+    }
+    const Fact* const rate = ledger_.take("ds.optimizer.params.lr arg.learning_rate arg.lr");
+    const Fact* const built = facts_.find("script.arguments");
+    if (rate == nullptr && ledger_.uses_trl() && (built == nullptr || !built->spelling.ends_with("TrainingArguments")))
+      ledger_.assume("--lr", "2e-05", "TRL's");
+    ledger_.carry_number("--lr", rate);
+    ledger_.carry_number("--weight-decay", ledger_.take("ds.optimizer.params.weight_decay arg.weight_decay"));
+    ledger_.carry_number("--adam-eps", ledger_.take("ds.optimizer.params.eps arg.adam_epsilon"));
+    ledger_.carry_number("--max-grad-norm",
+                         ledger_.take("ds.gradient_clipping accelerate.gradient_clipping arg.max_grad_norm"));
+    const Fact* const betas = ledger_.take("ds.optimizer.params.betas");
+    for (const size_t index : {0U, 1U}) {
+      const Fact* const own = ledger_.take(fmt::format("arg.adam_beta{}", index + 1));
+      Fact listed = betas == nullptr ? Fact() : *betas;
+      if (const std::vector<std::string_view> both = split(listed.value, ','); both.size() == 2)
+        listed.value = std::string(both[index]);
+      ledger_.carry_number(fmt::format("--adam-beta{}", index + 1), betas != nullptr ? &listed : own);
+    }
+  }
+
+  // Returns whether the schedule warms up.
+  bool carry_schedule_name() {
+    const Fact* const own = ledger_.take("arg.lr_scheduler_type arg.lr_scheduler");
+    if (const Fact* block = ledger_.take("ds.scheduler.type")) {
+      // DeepSpeed's warm-up is logarithmic unless it is told otherwise.
+      const bool is_like_ours = is_among(block->value, "WarmupLR WarmupDecayLR") &&
+                                facts_.text({"ds.scheduler.params.warmup_type"}) == "linear" &&
+                                is_among(facts_.text({"ds.scheduler.params.warmup_min_lr"}, "0"), "auto 0 0.0");
+      if (is_like_ours) ledger_.carry("--lr-schedule", block->value == "WarmupLR" ? "constant" : "linear", *block);
+      if (!is_like_ours)
+        ledger_.stop("--lr-schedule NAME", block,
+                     fmt::format("DeepSpeed's {} is not a schedule that `train` has", block->value), true);
+      return true;
+    }
+    if (own == nullptr) {
+      if (is_axolotl()) ledger_.assume("--lr-schedule", "cosine", "axolotl's");
+      return true;
+    }
+    const std::string name = replace_all(lowercase(own->value), "constant_with_warmup", "constant");
+    if (is_among(name, "constant linear cosine") || !own->is_known) {
+      ledger_.carry("--lr-schedule", name, *own);
+    } else {
+      ledger_.stop("--lr-schedule NAME", own, fmt::format("`train` has no schedule {}", own->value), true);
+    }
+    return lowercase(own->value) != "constant" || ledger_.is_given("--lr-schedule");
+  }
+
+  void carry_schedule() {
+    const bool warms_up = carry_schedule_name();
+    const Fact* const steps = ledger_.take("ds.scheduler.params.warmup_num_steps arg.warmup_steps");
+    const Fact* const share = ledger_.take("arg.warmup_ratio");
+    const Fact* const fact = steps != nullptr && (!is_off(*steps) || share == nullptr) ? steps : share;
+    if (fact == nullptr) {
+      if (is_axolotl() && warms_up)
+        ledger_.stop("--warmup X", nullptr, "The files give no warm-up, and axolotl works out its own");
+    } else if (!warms_up) {
+      ledger_.leave(*fact, "Trainer's constant schedule has no warm-up");
+    } else if (fact == share && fact->is_known && fact->as_number() >= 1) {
+      ledger_.stop("--warmup X", fact, "This warms up for the whole run; give it in updates");
+    } else {
+      ledger_.carry_number("--warmup", fact);
+    }
+  }
+
+  Ledger& ledger_;
+  const Facts& facts_;
+  Reading reading_;
+};
+
+}  // namespace
+
+void carry_training(Ledger& ledger) { TrainingCarrier(ledger).run(); }
+
+}  // namespace headroom::setup

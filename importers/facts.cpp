@@ -1,0 +1,151 @@
+#include "importers/facts.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+
+#include "support/errors.h"
+#include "support/units.h"
+
+namespace headroom::setup {
+namespace {
+
+// The longest that anyone pastes is a log.
+constexpr uintmax_t kLargestFileBytes = uintmax_t{64} << 20U;
+
+std::string without_fences(const Document& document) {
+  if (!trim(document.text).starts_with("```")) return document.text;
+  std::string text;
+  for (const auto& [line, offset] : lines_of(document))
+    text.append(trim(line).starts_with("```") ? "" : line).append("\n");
+  return text;
+}
+
+}  // namespace
+
+bool is_name_letter(char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0 || letter == '_'; }
+
+std::vector<std::pair<std::string_view, size_t>> lines_of(const Document& document) {
+  std::vector<std::pair<std::string_view, size_t>> lines;
+  const std::string_view text = document.text;
+  for (size_t begin = 0; begin < text.size();) {
+    const size_t end = std::min(text.find('\n', begin), text.size());
+    lines.emplace_back(text.substr(begin, end - begin), begin);
+    begin = end + 1;
+  }
+  return lines;
+}
+
+int64_t Document::line_at(size_t offset) const {
+  return 1 + std::ranges::count(std::string_view(text).substr(0, offset), '\n');
+}
+
+bool Workspace::has(const fs::path& path) const {
+  std::error_code ignored;
+  return documents_.contains(path.lexically_normal()) || fs::is_regular_file(path, ignored);
+}
+
+Document& Workspace::open(const fs::path& path) {
+  if (const auto found = documents_.find(path.lexically_normal()); found != documents_.end()) return found->second;
+  std::error_code unknown;
+  const uintmax_t bytes = fs::file_size(path, unknown);
+  if (!unknown && bytes > kLargestFileBytes)
+    throw InputError(fmt::format("{}: too large to be part of a set-up", path.string()));
+  return add(path, read_text_file(path));
+}
+
+Document& Workspace::add(const fs::path& path, std::string text) {
+  if (text.find('\0') != std::string::npos)
+    throw InputError(
+        fmt::format("{}: is not text; if it is UTF-16, save it with a byte-order mark or as UTF-8", path.string()));
+  text = replace_all(replace_all(std::move(text), "\r\n", "\n"), "\r", "\n");
+  // What word processors and web pages make of spaces and quotes.
+  for (const auto& [typeset, plain] : {std::pair("\u00a0", " "), {"\u201c", "\""}, {"\u201d", "\""}})
+    text = replace_all(std::move(text), typeset, plain);
+  const fs::path normal = path.lexically_normal();
+  return documents_[normal] = {normal, without_fences({.text = std::move(text)})};
+}
+
+std::string Fact::place() const { return fmt::format("{}:{}", file.string(), line); }
+
+std::string Fact::why_unknown() const {
+  if (is_conditional) return fmt::format("sets {} to '{}' in a way that may not hold in every run", spelling, value);
+  return fmt::format("has '{}', which only a {} could work out", value,
+                     syntax == Syntax::python || file.extension() == ".py" ? "run" : "shell");
+}
+
+void Fact::reject(std::string_view cause) const {
+  if (!is_known) throw InputError(fmt::format("{} {}; write the value of {} there", place(), why_unknown(), spelling));
+  if (syntax == Syntax::shell && span.begin == span.end)
+    throw InputError(fmt::format("{}: {} has no value", place(), spelling));
+  throw InputError(fmt::format("{}: {} is '{}', {}", place(), spelling, value, cause));
+}
+
+bool Fact::as_flag() const {
+  const std::string word = lowercase(value);
+  if (!is_known) reject("");
+  if (is_among(word, "true yes on 1 t y")) return true;
+  if (!word.empty() && !is_among(word, "false no off 0 f n none null")) reject("which must be true or false");
+  return false;
+}
+
+int64_t Fact::as_count(int64_t least, int64_t most) const {
+  const std::optional<double> number = parse_number(replace_all(value, "_", ""), real(least), real(most));
+  if (!is_known || !number || *number != std::floor(*number))
+    reject(fmt::format("which must be a whole number from {} to {}", least, most));
+  return static_cast<int64_t>(*number);
+}
+
+double Fact::as_number() const {
+  const std::optional<double> number =
+      parse_number(replace_all(value, "_", ""), 0.0, std::numeric_limits<double>::max());
+  if (!is_known || !number) reject("which must be a number of 0 or more");
+  return *number;
+}
+
+void Facts::add(const std::string& key, Fact fact, Rank rank) {
+  const auto found = facts_.find(key);
+  if (found == facts_.end() || found->second.first <= rank) facts_[key] = {rank, std::move(fact)};
+}
+
+const Fact* Facts::find(const std::string& key) const {
+  const auto found = facts_.find(key);
+  return found == facts_.end() ? nullptr : &found->second.second;
+}
+
+const Fact* Facts::find(std::initializer_list<const char*> keys) const {
+  for (const char* key : keys) {
+    if (const Fact* fact = find(std::string(key))) return fact;
+  }
+  return nullptr;
+}
+
+const Fact* Facts::if_on(std::initializer_list<const char*> keys) const {
+  for (const char* key : keys) {
+    const Fact* const fact = find(std::string(key));
+    if (fact != nullptr && !fact->is_auto() && fact->as_flag()) return fact;
+  }
+  return nullptr;
+}
+
+std::string Facts::text(std::initializer_list<const char*> keys, std::string_view fallback) const {
+  const Fact* const fact = find(keys);
+  return lowercase(fact == nullptr ? fallback : fact->value);
+}
+
+std::vector<std::pair<std::string, const Fact*>> Facts::under(std::string_view prefix) const {
+  std::vector<std::pair<std::string, const Fact*>> found;
+  for (const auto& [key, ranked] : facts_) {
+    if (key.starts_with(prefix)) found.emplace_back(key.substr(prefix.size()), &ranked.second);
+  }
+  return found;
+}
+
+Fact fact_at(const Document& document, Syntax syntax, std::string spelling, std::string value, Span span, Span entry) {
+  return {std::move(value), std::move(spelling), document.path, document.line_at(entry.begin), syntax, span, entry};
+}
+
+}  // namespace headroom::setup

@@ -1,0 +1,92 @@
+// Gives facts their meaning: headroom's flags for the job that the files describe, each with where it came from.
+#pragma once
+
+#include "planner/stacks/hf/versions.h"
+#include "planner/job/job.h"
+#include "importers/facts.h"
+
+namespace headroom::setup {
+
+struct ReadSetting {
+  std::string flag;  // "--micro-batch", or "--set"
+  std::string value;
+  Origin origin;
+  std::string default_of;  // who chose it where the files do not; `origin` is then where it could be said
+
+  // "--micro-batch", or "zero_init"
+  std::string name() const { return flag == "--set" ? value.substr(0, value.find('=')) : flag; }
+};
+
+// A flag that the user has to give.
+struct Need {
+  std::string flag;  // "--seq-len", or "--set eval_samples=N"
+  std::string cause;
+  Origin origin;
+
+  // "--seq-len", or "eval_samples"
+  std::string name() const { return flag.starts_with("--set ") ? flag.substr(6, flag.find('=') - 6) : flag; }
+  std::string text() const { return flag + ": " + cause; }
+};
+
+struct Reading {
+  std::vector<ReadSetting> settings;
+  std::vector<Need> missing;
+  std::vector<Finding> findings;
+  int64_t processes = 0;  // 0 where the launcher takes every GPU
+  int64_t nodes = 0;
+  int64_t gpus_at_hand = 0;  // 0 where unknown
+
+  void add(const std::string& flag, const std::string& value, const Fact& fact);
+  void assume(const std::string& flag, const std::string& value, const std::string& whose, const Facts& facts);
+  void set(Setting setting, int64_t value, const Fact& fact) { add("--set", format_setting(setting, value), fact); }
+  // Each flag is asked for once.
+  void ask(const std::string& flag, std::string cause, Origin origin = {});
+  void ask(const std::string& flag, const Fact& unknown);
+  const ReadSetting* find(std::string_view name) const;
+  std::string value_of(std::string_view name) const;
+};
+
+// What is known beyond the files.
+struct Surroundings {
+  hf::Versions versions;
+  std::optional<DType> checkpoint_dtype;
+  int64_t layers = 0;            // 0 with no model
+  std::optional<Tuning> tuning;  // where a flag gives it
+  bool has_bf16 = true;
+  bool is_cpu = false;
+  int64_t gpus = 0;  // 0 where unknown
+  int64_t nodes = 0;
+  int64_t gpus_per_node_here = 0;  // where the card is taken to be this machine's
+};
+
+enum class Framework : uint8_t { trainer, llama_factory, axolotl };
+Framework framework_of(const Facts& facts);
+
+enum class Wrapping : uint8_t { none, deepspeed, fsdp };
+Wrapping wrapping_of(const Facts& facts);
+
+// Versions, the card and the host.
+void read_surroundings(Facts& facts, Reading& reading);
+// Asks for what only a run could tell, and takes it out of the facts. It comes before the readers below.
+void set_aside_unknowns(Facts& facts, Reading& reading);
+// How many processes there are, on how many GPUs.
+void read_launch(const Facts& facts, const Surroundings& surroundings, Reading& reading);
+void read_sharding(const Facts& facts, const Surroundings& surroundings, Reading& reading);
+// All the rest. It comes after the others.
+void read_training(const Facts& facts, const Surroundings& surroundings, Reading& reading);
+
+// Mistakes that need no simulation to be found.
+void find_mistakes(const Facts& facts, const Surroundings& surroundings, Reading& reading);
+// What can be said of a set-up with no model: what it does, and what is wrong with it whatever the model.
+std::vector<std::string> explain(const Reading& reading);
+void find_mistakes_without_model(const Surroundings& surroundings, Reading& reading);
+
+// The count that the launcher is given, and where; or 0 where it takes all that it sees.
+std::pair<int64_t, const Fact*> stated_processes(const Facts& facts, int64_t nodes);
+// Of "gpu:a100:4".
+int64_t last_number_in(Fact fact);
+
+// The variable that a name is a slip of the fingers for, or nothing.
+std::string intended_variable(const std::string& name);
+
+}  // namespace headroom::setup

@@ -1,0 +1,15 @@
+// Turns a change of strategy, or a finding, into edits. Each returns false where the files have no place for it.
+#pragma once
+
+#include "planner/job/job.h"
+#include "importers/writers/editor.h"
+
+namespace headroom::setup {
+
+// `job` may have no model.
+bool change_strategy(Editor& editor, const Job& job, const Strategy& before, const Strategy& after);
+bool change_processes(Editor& editor, int64_t processes, int64_t nodes);
+// For the findings whose fix is no flag of ours.
+bool mend_finding(Editor& editor, const Finding& finding);
+
+}  // namespace headroom::setup

@@ -1,0 +1,91 @@
+#include "run/checkpoints/trained_state.h"
+
+#include <fmt/format.h>
+
+#include "models/weights/checkpoint.h"
+#include "run/checkpoints/slices.h"
+#include "support/progress.h"
+
+namespace headroom {
+namespace {
+
+using Reader = std::function<void(const Parameter&, int64_t first_element, std::span<float> into)>;
+
+void copy_weights(const Model& model, const Reader& read, const fs::path& target_folder) {
+  constexpr int64_t kChunkElements = int64_t{1} << 21U;
+  const StoredTensors targets = locate_parameters(model, target_folder);
+  ProgressLine progress;
+  std::vector<float> chunk;
+  int64_t done_elements = 0;
+  for (const ParameterGroup& group : model.groups) {
+    for (const Parameter& parameter : group.parameters) {
+      for (int64_t first = 0; first < parameter.elements(); first += kChunkElements) {
+        chunk.resize(static_cast<size_t>(std::min(kChunkElements, parameter.elements() - first)));
+        read(parameter, first, chunk);
+        write_elements(targets.at(parameter.name), first, chunk);
+      }
+      done_elements += parameter.elements();
+      if (progress.is_due()) progress.show(done_elements, model.parameter_count(), "writing the weights");
+    }
+  }
+}
+
+std::optional<StoredAdapter> adapter_in(const fs::path& folder) {
+  if (!fs::exists(folder / kAdapterConfigFile)) return std::nullopt;
+  return read_adapter_config(folder / kAdapterConfigFile);
+}
+
+TrainedState finished_state(const fs::path& folder) {
+  const auto write = [folder](const Model& model, const fs::path& target_folder) {
+    const StoredTensors sources = fs::exists(folder / kAdapterConfigFile)
+                                      ? locate_parameters(model, folder, kAdapterWeightsFile)
+                                      : locate_parameters(model, folder);
+    const auto read = [&sources](const Parameter& parameter, int64_t first, std::span<float> into) {
+      read_elements(sources.at(parameter.name), first, into);
+    };
+    copy_weights(model, read, target_folder);
+  };
+  return {folder, "the finished run", adapter_in(folder), "", write};
+}
+
+TrainedState checkpoint_state(const fs::path& checkpoint) {
+  Manifest manifest = read_manifest(checkpoint);
+  for (const StateFile& file : manifest.all_files()) {
+    if (const std::string damage = damage_to(checkpoint, file); !damage.empty()) throw InputError(damage);
+  }
+  const auto write = [checkpoint, files = manifest.files](const Model& model, const fs::path& target_folder) {
+    const Slices slices(checkpoint, files);
+    const auto read = [&slices](const Parameter& parameter, int64_t first, std::span<float> into) {
+      slices.read(state_name(Role::weights, parameter), first, into);
+    };
+    copy_weights(model, read, target_folder);
+  };
+  return {checkpoint, fmt::format("update {}", manifest.progress.step), adapter_in(checkpoint),
+          manifest.identity["--model"], write};
+}
+
+}  // namespace
+
+std::optional<TrainedState> find_trained_state(const fs::path& folder) {
+  if (fs::exists(folder / kManifestFile)) return checkpoint_state(folder);
+  const bool is_a_run = fs::exists(folder / "plan.json") && fs::exists(folder / "metrics.jsonl");
+  if (is_a_run && (fs::exists(folder / kConfigFile) || fs::exists(folder / kAdapterConfigFile)))
+    return finished_state(folder);
+
+  const std::vector<fs::path> checkpoints =
+      list_checkpoints(fs::is_directory(folder / "checkpoints") ? folder / "checkpoints" : folder);
+  for (const fs::path& checkpoint : checkpoints) {
+    try {
+      return checkpoint_state(checkpoint);
+    } catch (const NewerFormat&) {
+      throw;
+    } catch (const InputError& error) {
+      if (checkpoint == checkpoints.back()) throw;
+      fmt::print(stderr, "Damaged, and passed over: {}\n", error.what());
+    }
+  }
+  if (is_a_run) throw InputError(fmt::format("{}: this run has no checkpoint yet", folder.string()));
+  return std::nullopt;
+}
+
+}  // namespace headroom

@@ -1,0 +1,24 @@
+// The weights that a run of ours left, in a checkpoint or in its finished folder.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "run/checkpoints/model_folder.h"
+
+namespace headroom {
+
+struct TrainedState {
+  fs::path folder;
+  std::string description;  // as in "update 500"
+  std::optional<StoredAdapter> adapter;
+  std::string base_fingerprint;  // empty where unknown
+  // Writes each parameter of the trained part into files that were staged for it.
+  std::function<void(const Model& trained_part, const fs::path& target_folder)> write_weights;
+};
+
+// For a run's folder, its checkpoints/ or one checkpoint. It takes the newest that is whole, and names any newer one on
+// standard error. Empty for a folder that no run of ours wrote.
+std::optional<TrainedState> find_trained_state(const fs::path& folder);
+
+}  // namespace headroom

@@ -1,0 +1,87 @@
+// What the launcher tells the ranks and what they tell it, through files in a private folder. Not a stable format.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "run/checkpoints/manifest.h"
+#include "planner/simulator/memory.h"
+#include "support/files.h"
+
+namespace headroom {
+
+enum class LrSchedule : uint8_t { constant, linear, cosine };
+constexpr auto names_of(LrSchedule /*tag*/) { return spellings("constant", "linear", "cosine"); }
+
+// The defaults are those of transformers' Trainer.
+struct Hyperparameters {
+  int64_t steps = 0;
+  int64_t warmup_steps = 0;
+  int64_t eval_every_steps = 0;  // 0: only at the end
+  LrSchedule lr_schedule = LrSchedule::linear;
+  double lr = 5e-5;
+  double weight_decay = 0;
+  double adam_beta1 = 0.9;
+  double adam_beta2 = 0.999;
+  double adam_eps = 1e-8;
+  double max_grad_norm = 1;  // 0: no clipping
+  uint64_t seed = 42;
+  bool shuffles = true;
+  double initial_loss_scale = 65'536;  // with fp16
+  int64_t save_every_steps = 500;
+  int64_t kept_checkpoints = 2;  // Trainer keeps them all
+};
+
+// An empty path is one that this run does without.
+struct RunPaths {
+  fs::path weights;  // none: random weights
+  fs::path train_tokens;
+  fs::path eval_tokens;
+  fs::path metrics;
+  fs::path saved_weights;
+  fs::path checkpoints;
+  fs::path companions;  // all of the model's folder but its weights, for each checkpoint to carry
+};
+
+struct RunSpec {
+  Job job;  // of the cluster, a rank learns only what shapes its schedule
+  Strategy strategy;
+  std::string model_config;
+  int64_t allocator_limit_bytes = 0;
+  Hyperparameters hyperparameters;
+  RunPaths paths;
+  RunIdentity identity;
+  double deadline_unix_seconds = 0;  // 0: none
+  double hang_seconds = 600;         // that a rank may be silent, or in one step
+  bool merges = false;               // LoRA's adapters into the weights, at the end
+  bool only_opens_device = false;    // to learn that LibTorch can use it, before weights are fetched
+};
+
+void write_run_spec(const fs::path& run_folder, const RunSpec& spec);
+RunSpec read_run_spec(const fs::path& run_folder);
+
+// What one rank measured. A figure that the device cannot give is 0.
+struct RankReport {
+  BytesByPhase gpu_peak_bytes;
+  int64_t gpu_reserved_bytes = 0;
+  int64_t gpu_overhead_bytes = 0;
+  int64_t host_peak_bytes = 0;
+  int64_t host_growth_bytes = 0;  // since the process was ready to load
+  int64_t finished_steps = 0;     // fewer than asked for, if it was stopped
+  double step_seconds = 0;        // the median
+  double first_loss = 0;
+  double last_loss = 0;
+  double load_seconds = 0;
+};
+
+std::string encode_report(const RankReport& report);
+RankReport decode_report(const std::string& bytes);
+void write_rank_report(const fs::path& run_folder, int64_t rank, const RankReport& report);
+RankReport read_rank_report(const fs::path& run_folder, int64_t rank);
+
+double unix_seconds();
+
+// Where a rank leaves the reason that it failed.
+fs::path rank_failure_file(const fs::path& run_folder, int64_t rank);
+
+}  // namespace headroom

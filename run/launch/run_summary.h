@@ -1,0 +1,26 @@
+// Predicted beside measured, after a run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "planner/advice/answer.h"
+#include "run/launch/run_spec.h"
+#include "support/json.h"
+
+namespace headroom {
+
+struct RunSummary {
+  int64_t steps = 0;
+  std::vector<RankReport> ranks;
+  RankReport measured;  // the fullest GPU, and the host's total
+  bool is_finished = true;
+  std::string outcome;  // what is now where
+};
+
+RankReport combine_reports(const std::vector<RankReport>& reports, const Cluster& cluster);
+
+std::string format_summary(const Answer& answer, const RunSummary& summary);
+OrderedJson summary_to_json(const Answer& answer, const RunSummary& summary);
+
+}  // namespace headroom
