@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import BIN
+from reference.runs import BIN
 
 PEER_CHATS = 4000
 

@@ -16,8 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import BIN
-from user_cache import cache_folder
+from reference.runs import BIN
+from reference.user_cache import cache_folder
 
 MIB = 2**20
 LEAST_SPEEDUP = 10

@@ -13,7 +13,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from runs import ROOT
+from reference.runs import ROOT
 
 _SHIPPED_SEEDS = {
     "shell": ["examples/*/*.sh"],

@@ -12,10 +12,9 @@ from pathlib import Path
 
 import torch
 
-import memory_accuracy
-import reference
-from runs import Json, answer, write_lines
-from tiny_models import FAMILIES
+from reference import pytorch, random_jobs
+from reference.runs import Json, answer, write_lines
+from reference.tiny_models import FAMILIES
 from training_speed import Contest, flops_per_token, hold, preset, write_random_model
 
 # Both are for an H100.
@@ -39,39 +38,39 @@ def check_parity(device: str, ranks: int, has_bf16: bool, folder: Path) -> bool:
     kernels = [("fp32", "eager"), ("fp32", "sdpa")]
     if has_bf16:
         kernels.append(("mixed-bf16", "flash" if device == "cuda" else "sdpa"))
-    samples = reference.random_samples(12, 40, 101)
+    samples = pytorch.random_samples(12, 40, 101)
     data = write_lines(folder / "data.jsonl", samples)
-    recipe = reference.Recipe(lr=1e-3)
+    recipe = pytorch.Recipe(lr=1e-3)
     passed = []
     for family, strategy in PARITY_CASES:
-        model = reference.save_random_model(FAMILIES[family], folder / family)
-        expected = reference.train_with_pytorch(model, samples, recipe)
-        in_bf16 = reference.train_with_pytorch(model, samples, recipe, torch.bfloat16)
+        model = pytorch.save_random_model(FAMILIES[family], folder / family)
+        expected = pytorch.train_with_pytorch(model, samples, recipe)
+        in_bf16 = pytorch.train_with_pytorch(model, samples, recipe, torch.bfloat16)
         # Ours are read back from the model that was saved, which is in bf16.
         in_bf16.weights = {name: master.bfloat16().float() for name, master in in_bf16.weights.items()}
         tolerances = {
             "fp32": 1e-4,
-            "mixed-bf16": reference.BF16_ALLOWANCE * max(reference.worst_errors(in_bf16, expected).values()),
+            "mixed-bf16": pytorch.BF16_ALLOWANCE * max(pytorch.worst_errors(in_bf16, expected).values()),
         }
         for precision, attention in kernels:
             flags = f"--device {device} --gpus {ranks} --micro-batch 2 {strategy}"
             flags += f" --precision {precision} --attention {attention}"
-            actual = reference.train_with_headroom(
+            actual = pytorch.train_with_headroom(
                 model, data, model / attention / precision, recipe.flags() + flags.split()
             )
-            error = max(reference.worst_errors(actual, expected).values())
+            error = max(pytorch.worst_errors(actual, expected).values())
             passed.append(error < tolerances[precision])
             print(f"{'ok  ' if passed[-1] else 'FAIL'} {error:.1e} {family} {flags}", flush=True)
     return all(passed)
 
 
 def check_real_shape(device: str, ranks: int, seq_len: int, folder: Path) -> bool:
-    data = write_lines(folder / "long.jsonl", reference.random_samples(8 * ranks, seq_len, 49152))
+    data = write_lines(folder / "long.jsonl", pytorch.random_samples(8 * ranks, seq_len, 49152))
     passed = []
     for strategy in STRATEGIES:
         flags = f"--device {device} --gpus {ranks} --micro-batch 2 --grad-accum 2 --steps 2 {strategy}".split()
         result = answer("train", "--model", "smollm2-135m", "--from-scratch", "--no-save", "--data", data, *flags)
-        figures = memory_accuracy.excess(result)
+        figures = random_jobs.excess(result)
         passed.append(figures["device peak"] >= 0 and figures.get("reserved", 0) >= 0)
         listed = ", ".join(f"{name} {value:+.2%}" for name, value in figures.items())
         print(f"{'ok  ' if passed[-1] else 'FAIL'} smollm2-135m {strategy}: {listed}", flush=True)
@@ -133,7 +132,7 @@ def main() -> int:
         results += [
             check_resumption(device, cards, folder),
             check_real_shape(device, cards, 2048 if is_cuda else 32, folder),
-            not has_bf16 or memory_accuracy.sweep(device, 8, cards),
+            not has_bf16 or random_jobs.sweep(device, 8, cards),
             not has_bf16 or check_speed(device, folder),
         ]
     return 0 if all(results) else 1

@@ -14,7 +14,7 @@ import timeit
 from collections import defaultdict
 from pathlib import Path
 
-from runs import BIN
+from reference.runs import BIN
 
 ELEMENTS = 1 << 26
 LEAST_SPEED_UP = 1.2

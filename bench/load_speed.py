@@ -6,7 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import answer
+from reference.runs import answer
 from training_speed import preset, write_random_model
 
 ROUNDS = 3

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import transformers
 
-from runs import Json
+from reference.runs import Json
 
 Step = Callable[[], float]
 

@@ -4,8 +4,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from browser import chromium
-from runs import ROOT, answer
+from reference.browser import chromium
+from reference.runs import ROOT, answer
 
 # The page, down to the first model's charts.
 BOTTOM = "document.querySelector('section').getBoundingClientRect().bottom + 20"

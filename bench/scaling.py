@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from runs import BIN, ROOT, write_lines
+from reference.runs import BIN, ROOT, write_lines
 
 # Start-up hides some growth at the usual size, and caches add some at the larger.
 MOST_GROWTH = 15

@@ -13,7 +13,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runs import Json, answer, read_metrics, write_lines
+from reference.runs import Json, answer, read_metrics, write_lines
 
 MOST_MEDIAN_ERROR = 0.10
 MOST_EXCESS_OF_CHOICE = 0.05

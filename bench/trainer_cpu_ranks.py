@@ -10,10 +10,10 @@ import json
 import tempfile
 from pathlib import Path
 
-from runs import Json
-from trainer_comparison import Measurements, Pair, PredictionError, Table, predict
-from trainer_flags import Job, parse_job
-from trainer_job import JobError, make_checkpoint, measure
+from reference.runs import Json
+from reference.trainer_comparison import Measurements, Pair, PredictionError, Table, predict
+from reference.trainer_flags import Job, parse_job
+from reference.trainer_job import JobError, make_checkpoint, measure
 
 # 20 million parameters: their training state is several times what the libraries add to RSS as they warm up.
 MODEL: Json = {

@@ -15,10 +15,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from runs import ROOT, Json
-from trainer_comparison import Measurements, Pair, PredictionError, Table, predict
-from trainer_flags import Job, parse_job
-from trainer_job import JobError, make_checkpoint, measure
+from reference.runs import ROOT, Json
+from reference.trainer_comparison import Measurements, Pair, PredictionError, Table, predict
+from reference.trainer_flags import Job, parse_job
+from reference.trainer_job import JobError, make_checkpoint, measure
 
 GIB = 2**30
 

@@ -15,7 +15,7 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runs import ROOT, Json, answer, read_metrics, write_lines
+from reference.runs import ROOT, Json, answer, read_metrics, write_lines
 
 LR = 1e-4
 GIB = 2**30

@@ -3,7 +3,7 @@
 import json
 import subprocess
 
-from runs import BIN
+from reference.runs import BIN
 
 
 def run_in(folder, *words, stdin=None):

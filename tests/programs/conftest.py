@@ -1,11 +1,15 @@
+import gc
 import os
 from types import SimpleNamespace
 
 import pytest
 
-import reference
-from runs import write_lines
-from tiny_models import FAMILIES
+from reference import pytorch
+from reference.runs import write_lines
+from reference.tiny_models import FAMILIES
+
+# PyTorch and transformers leave millions of objects, which every full collection would walk again.
+gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +28,6 @@ def _own_machine(request, monkeypatch, tmp_path):
 def small(tmp_path_factory):
     """A random model with grouped K/V and tied embeddings, in shards, and samples that leave a short last update."""
     folder = tmp_path_factory.mktemp("small")
-    samples = reference.random_samples(16, 24, 101)
-    model = reference.save_random_model(FAMILIES["llama-3.2"], folder / "model", max_shard_size="40KB")
+    samples = pytorch.random_samples(16, 24, 101)
+    model = pytorch.save_random_model(FAMILIES["llama-3.2"], folder / "model", max_shard_size="40KB")
     return SimpleNamespace(model=model, samples=samples, data=write_lines(folder / "data.jsonl", samples))

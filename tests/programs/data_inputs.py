@@ -6,7 +6,7 @@ import json
 import transformers
 from tokenizers import decoders
 
-from runs import ROOT
+from reference.runs import ROOT
 from tokenizing import train_sentencepiece, train_tokenizer
 
 BYTES = ROOT / "examples" / "tiny-model"  # each byte is a token, and 256 is the end

@@ -1,6 +1,6 @@
 """The jobs, commands and configs that the tests of `headroom check` start from."""
 
-from runs import ROOT
+from reference.runs import ROOT
 
 EXAMPLES = ROOT / "examples"
 JOB = ["--model", "llama-7b", "--gpu", "a100-80gb", "--gpus", "8"]

@@ -6,8 +6,8 @@ import os
 
 import pytest
 
-from runs import ROOT, answer, run, write_lines
-from tiny_models import FAMILIES
+from reference.runs import ROOT, answer, run, write_lines
+from reference.tiny_models import FAMILIES
 
 RANKS = min(2, len(os.sched_getaffinity(0)))
 JOB = ["--model", "smollm2-135m", "--seq-len", 256, "--global-batch", 4]
@@ -18,8 +18,13 @@ FIT = ["fit", "--stack", "native", *JOB]
 @pytest.fixture(scope="module")
 def profile(tmp_path_factory):
     file = tmp_path_factory.mktemp("calibration") / "my machine.json"
-    result = answer("calibrate", *ON_CPU, "--rounds", 1, "--out", file)
-    assert result["profile"] == json.loads(file.read_text())
+    # Other tests keep the machine busy, and `calibrate` asks for another try where that spoils its timings.
+    for rounds in (1, 2, 4, 8):
+        done = run("calibrate", *ON_CPU, "--rounds", rounds, "--out", file, "--json")
+        if "calibrate again" not in done.stderr:
+            break
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["profile"] == json.loads(file.read_text())
     return file
 
 
@@ -91,7 +96,8 @@ def test_bad_input_is_refused_before_anything_is_measured(profile, tmp_path):
 
 def test_a_failed_run_leaves_the_earlier_profile(tmp_path):
     out = tmp_path / "profile.json"
-    out.write_text("earlier")
+    earlier = (ROOT / "tests/fixtures/gpu-v1.json").read_text()
+    out.write_text(earlier)
     done = run("calibrate", *ON_CPU, "--out", out, env={"HEADROOM_RUNTIME": "/bin/false"})
     assert done.returncode == 3
-    assert out.read_text() == "earlier"
+    assert out.read_text() == earlier

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-import reference
-from runs import BIN, ROOT, answer, read_metrics, run, write_lines
-from tiny_models import FAMILIES
+from reference import pytorch
+from reference.runs import BIN, ROOT, answer, read_metrics, run, write_lines
+from reference.tiny_models import FAMILIES
 
 STEPS = 60
 
@@ -58,13 +58,10 @@ def test_a_run_goes_on_under_another_plan_on_other_ranks(optimizer, small, tmp_p
     output = tmp_path / "out"
     words = command(small, output, "--steps", 10, "--optimizer", optimizer)
     answer(*words, "--gpus", 2, "--sharding", "zero3")
-    expected = reference.outcome_in(output, reference.load_model(output))
+    expected = pytorch.outcome_in(output, pytorch.load_model(output))
     unfinish(output)
     answer(*words, "--gpus", 3, "--sharding", "zero1", "--offload", "optimizer", "--micro-batch", 1)
-    assert (
-        max(reference.worst_errors(reference.outcome_in(output, reference.load_model(output)), expected).values())
-        < 1e-4
-    )
+    assert max(pytorch.worst_errors(pytorch.outcome_in(output, pytorch.load_model(output)), expected).values()) < 1e-4
 
 
 @pytest.fixture(scope="module")
@@ -118,7 +115,7 @@ def test_a_changed_run_is_refused_by_name_and_nothing_is_touched(undisturbed, sm
     before = {file: file.read_bytes() for file in output.rglob("*") if file.is_file()}
     changes = {
         "--data": write_lines(tmp_path / "other.jsonl", small.samples[1:]),
-        "--model": reference.save_random_model(FAMILIES["llama-3.2"] | {"rope_theta": 900.0}, tmp_path / "model"),
+        "--model": pytorch.save_random_model(FAMILIES["llama-3.2"] | {"rope_theta": 900.0}, tmp_path / "model"),
         "--global-batch": 5,
         "--optimizer": "sgd",
         "--steps": 3,
@@ -135,8 +132,6 @@ def test_a_checkpoint_of_version_1_still_resumes(tmp_path):
     train = ["train", "--model", fixture, "--from-scratch", "--data", fixture / "data.jsonl", "--steps", 3, "--lr", 0.1]
     assert "Resuming" in run(*train, "--output", fixture / "run", "--resume").stderr
     answer(*train, "--output", tmp_path / "whole")
-    resumed, whole = (
-        reference.outcome_in(run, reference.load_model(run)) for run in (fixture / "run", tmp_path / "whole")
-    )
-    assert max(reference.worst_errors(resumed, whole).values()) < 1e-3
+    resumed, whole = (pytorch.outcome_in(run, pytorch.load_model(run)) for run in (fixture / "run", tmp_path / "whole"))
+    assert max(pytorch.worst_errors(resumed, whole).values()) < 1e-3
     assert json.loads(next(fixture.glob("run/checkpoints/*/checkpoint.json")).read_text())["version"] == 1

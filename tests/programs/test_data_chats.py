@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 from data_inputs import BYTES, chat, make_model
-from runs import write_lines
+from reference.runs import write_lines
 from tokenizing import TEXTS, encode, refusal
 
 # Each is the tokenizer that it is for, a template, and what it makes of a plain answer up to the end of its turn.

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from data_inputs import BYTES, chat
-from runs import BIN, write_lines
+from reference.runs import BIN, write_lines
 from tokenizing import encode, refusal
 
 
@@ -29,7 +29,7 @@ def test_a_bad_record_is_named_by_its_line(record, cause, tmp_path):
 
 def test_data_as_people_save_it_gives_the_clean_result(tmp_path):
     # Long enough that every kind of byte falls on the edge of a buffer somewhere.
-    records = [{"instruction": f'é🙂 "{index}\\', "output": "}" * (index % 7)} for index in range(4000)]
+    records = [{"instruction": f'é🙂 "{index}\\', "output": "}" * (1 + index % 7)} for index in range(4000)]
     lines = [json.dumps(record, ensure_ascii=False) for record in records]
     forms = [
         "\n".join(lines).encode(),

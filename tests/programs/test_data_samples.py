@@ -6,7 +6,7 @@ import random
 import pytest
 
 from data_inputs import BYTES, chat, make_model
-from runs import write_lines
+from reference.runs import write_lines
 from tokenizing import encode, refusal, tokenize
 
 

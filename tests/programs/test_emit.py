@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 
-from runs import ROOT, answer, run, write_lines
+from reference.runs import ROOT, answer, run, write_lines
 
 JOB = "--model llama-3.2-1b --gpu a100-40gb --gpus 4 --seq-len 512 --global-batch 16"
 

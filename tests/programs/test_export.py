@@ -12,9 +12,9 @@ import torch.distributed.checkpoint
 import transformers
 from safetensors.torch import load_file, save_file
 
-import reference
-from runs import BIN, ROOT, answer, run, write_lines
-from tiny_models import FAMILIES
+from reference import pytorch
+from reference.runs import BIN, ROOT, answer, run, write_lines
+from reference.tiny_models import FAMILIES
 
 
 def train(small, output, *more):
@@ -76,12 +76,12 @@ def test_lora_gives_an_adapter_or_the_model_that_peft_would_merge(small, tmp_pat
     assert not torch.equal(
         *(
             weights["model.layers.0.self_attn.q_proj.weight"]
-            for weights in (expected, reference.load_model(small.model).state_dict())
+            for weights in (expected, pytorch.load_model(small.model).state_dict())
         )
     )
     for source, merged in [(output / "checkpoints", tmp_path / "a"), (output, tmp_path / "b")]:
         answer("export", source, "--merge", "--output", merged)
-        torch.testing.assert_close(reference.load_model(merged).state_dict(), expected)
+        torch.testing.assert_close(pytorch.load_model(merged).state_dict(), expected)
 
     other = train(small, tmp_path / "other", "--steps", 1)
     done = run("export", output / "checkpoints", "--merge", "--model", other, "--output", tmp_path / "c")
@@ -105,7 +105,7 @@ def test_the_checkpoint_of_version_1_still_exports(tmp_path):
 
 
 def test_in_a_trainer_folder_the_loadable_model_is_named(small, tmp_path):
-    model = reference.load_model(small.model)
+    model = pytorch.load_model(small.model)
     for name in ("checkpoint-90", "checkpoint-100", "."):
         model.save_pretrained(tmp_path / name)
     assert Path(answer("export", tmp_path)["folder"]) == tmp_path
@@ -130,13 +130,13 @@ def convert(folder, model_folder, tmp_path):
     words = shlex.split(answer("export", folder, "--output", output)["command"])
     subprocess.run([Path(sys.executable).parent / words[0], *words[1:]], check=True, capture_output=True)
     shutil.copy(model_folder / "config.json", output)
-    return reference.load_model(output)
+    return pytorch.load_model(output)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_the_conversion_named_for_fsdps_shards_gives_the_model(tmp_path):
-    source = reference.save_random_model(FAMILIES["mistral"], tmp_path / "source")
-    expected = reference.load_model(source).state_dict()
+    source = pytorch.save_random_model(FAMILIES["mistral"], tmp_path / "source")
+    expected = pytorch.load_model(source).state_dict()
     shards = tmp_path / "run" / "checkpoint-7" / "pytorch_model_fsdp_0"
     torch.distributed.checkpoint.save({"model": expected}, checkpoint_id=shards, no_dist=True)
     assert_same(convert(tmp_path / "run", source, tmp_path).state_dict(), expected)
@@ -157,7 +157,7 @@ os._exit(0)  # as in accelerate_on_loopback.py
 def test_the_conversion_named_for_deepspeeds_shards_gives_the_model(tmp_path, monkeypatch):
     for name, value in {"DS_ACCELERATOR": "cpu", "GLOO_SOCKET_IFNAME": "lo", "LOCAL_RANK": "0"}.items():
         monkeypatch.setenv(name, value)
-    source = reference.save_random_model(FAMILIES["mistral"], tmp_path / "source")
+    source = pytorch.save_random_model(FAMILIES["mistral"], tmp_path / "source")
     (tmp_path / "run").mkdir()
     subprocess.run([sys.executable, "-c", SAVE_WITH_DEEPSPEED, source, tmp_path / "run" / "checkpoint-7"], check=True)
-    assert_same(convert(tmp_path / "run", source, tmp_path).state_dict(), reference.load_model(source).state_dict())
+    assert_same(convert(tmp_path / "run", source, tmp_path).state_dict(), pytorch.load_model(source).state_dict())

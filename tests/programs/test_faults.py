@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-import kill_and_resume
 from launching import slurm_tasks, started
-from runs import BIN, answer, children_of, has_ended, run
+from reference import fault_trials
+from reference.runs import BIN, answer, children_of, has_ended, run
 
 FIRST_CHECKPOINT = "checkpoints/step-0000000002"
 
@@ -117,7 +117,7 @@ def test_a_fault_gives_its_cause_and_the_way_on_and_keeps_the_checkpoint(name, c
 
 
 def test_sigkill_at_seeded_moments_changes_no_bit(tmp_path):
-    outcomes = kill_and_resume.run_trials(range(4), tmp_path)
+    outcomes = fault_trials.run_trials(range(4), tmp_path)
     assert all(is_same for _, is_same in outcomes)
     assert {doing for doing, _ in outcomes} - {"finished"}
 

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from checking import run_in, write
-from runs import ROOT
+from reference.runs import ROOT
 
 COMMAND = "t.py --model_name_or_path model --data_path data.json --output_dir out --model_max_length 64"
 SCRIPT = """from transformers import *

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from runs import answer, run
+from reference.runs import answer, run
 
 COMMIT = "c0ffee" * 6 + "abcd"
 

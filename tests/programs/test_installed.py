@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runs import BIN, ROOT, answer, run
+from reference.runs import BIN, ROOT, answer, run
 
 JOB = ["--model", "llama-7b", "--gpu", "a100-80gb", "--gpus", "8", "--seq-len", "2048"]
 TRAIN = ["train", "--model", ROOT / "examples/tiny-model", "--from-scratch", "--data", ROOT / "examples/alpaca.json"]

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from runs import BIN
+from reference.runs import BIN
 
 VARIABLES = {
     "text": " \u2003Él said: 'a,b',\n \"c\" 日本🙂\x1f ",

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-import reference
 from launching import free_port, slurm_tasks, started
-from reference import Recipe
-from runs import BIN, answer, children_of, read_metrics, run, write_lines
+from reference import pytorch
+from reference.pytorch import Recipe
+from reference.runs import BIN, answer, children_of, read_metrics, run, write_lines
 
 
 def train_command(small, output, *more):
@@ -24,9 +24,9 @@ def run_together(commands_and_environments):
 
 
 def assert_matches_pytorch(small, output):
-    actual = reference.outcome_in(output, reference.load_model(output))
-    expected = reference.train_with_pytorch(small.model, small.samples, Recipe())
-    assert max(reference.worst_errors(actual, expected).values()) < 1e-4
+    actual = pytorch.outcome_in(output, pytorch.load_model(output))
+    expected = pytorch.train_with_pytorch(small.model, small.samples, Recipe())
+    assert max(pytorch.worst_errors(actual, expected).values()) < 1e-4
 
 
 def test_two_nodes_train_under_torchrun(small, tmp_path):

@@ -4,7 +4,7 @@ import struct
 
 import pytest
 
-from runs import ROOT, answer, run
+from reference.runs import ROOT, answer, run
 
 LLAMA = json.loads((ROOT / "models" / "presets" / "llama-7b.json").read_text())
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from runs import BIN, ROOT, run
+from reference.runs import BIN, ROOT, run
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-import memory_accuracy
-import reference
-from runs import answer, read_metrics, run, write_lines
-from tiny_models import FAMILIES
+from reference import pytorch, random_jobs
+from reference.runs import answer, read_metrics, run, write_lines
+from reference.tiny_models import FAMILIES
 
 PHASES = ["load", "forward", "loss", "backward", "optimizer", "eval", "save"]
 
@@ -29,7 +28,7 @@ def assert_within_bounds(result):
 def test_each_phases_peak_over_a_seeded_sweep_on_cpu(tmp_path_factory, subtests):
     highest_phases = set()
     for seed in range(32):
-        result = memory_accuracy.run_case(seed, "cpu", tmp_path_factory.mktemp("case"))
+        result = random_jobs.run_case(seed, "cpu", tmp_path_factory.mktemp("case"))
         with subtests.test(seed=seed, strategy=result["strategy"]):
             assert_within_bounds(result)
             assert result["measured"]["host_peak_bytes"] <= result["predicted"]["host_peak_bytes"]
@@ -41,7 +40,7 @@ def test_each_phases_peak_over_a_seeded_sweep_on_cpu(tmp_path_factory, subtests)
 def test_every_ranks_peak_under_model_parallelism_on_cpu(tmp_path_factory, subtests):
     degrees = set()
     for seed in range(100, 116):
-        result = memory_accuracy.run_case(seed, "cpu", tmp_path_factory.mktemp("case"), splits_model=True)
+        result = random_jobs.run_case(seed, "cpu", tmp_path_factory.mktemp("case"), splits_model=True)
         with subtests.test(seed=seed, strategy=result["strategy"]):
             assert len(result["ranks"]) == result["cluster"]["gpus"]
             assert_within_bounds(result)
@@ -108,7 +107,7 @@ def test_the_hosts_growth_is_within_5_percent(strategy, small, tmp_path):
 
 def test_memory_is_flat_over_2000_updates_of_mixed_lengths(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES["llama-1"] | {"num_hidden_layers": 1}))
-    data = write_lines(tmp_path / "data.jsonl", reference.random_samples(300, 64, 101))
+    data = write_lines(tmp_path / "data.jsonl", pytorch.random_samples(300, 64, 101))
     train = ["train", "--model", tmp_path, "--from-scratch", "--data", data, "--no-save", "--global-batch", 2]
     train += ["--offload", "optimizer,params,activations"]
     short, long = (answer(*train, "--steps", steps)["measured"] for steps in (100, 2000))

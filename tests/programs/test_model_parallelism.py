@@ -4,10 +4,10 @@ import peft
 import pytest
 import torch
 
-import reference
-from reference import Recipe, train_with_headroom, train_with_pytorch, worst_errors
-from runs import answer, read_metrics, run, write_lines
-from tiny_models import FAMILIES
+from reference import pytorch
+from reference.pytorch import Recipe, train_with_headroom, train_with_pytorch, worst_errors
+from reference.runs import answer, read_metrics, run, write_lines
+from reference.tiny_models import FAMILIES
 
 TOLERANCE = 1e-4
 SHUFFLED = {"HEADROOM_SHUFFLE_LANES": "4"}
@@ -18,7 +18,7 @@ EVERYTHING = "--offload optimizer,params,activations"
 
 @pytest.fixture(scope="module")
 def deep(small, tmp_path_factory):
-    model = reference.save_random_model(CONFIG, tmp_path_factory.mktemp("deep"), max_shard_size="40KB")
+    model = pytorch.save_random_model(CONFIG, tmp_path_factory.mktemp("deep"), max_shard_size="40KB")
     return model, train_with_pytorch(model, small.samples, Recipe())
 
 
@@ -66,15 +66,15 @@ def test_each_layout_matches_one_pytorch_process(strategy, env, small, deep, tmp
     ],
 )
 def test_biases_fused_matrices_and_other_optimizers_match(family, optimizer, strategy, small, tmp_path):
-    model = reference.save_random_model(FAMILIES[family], tmp_path / "model")
+    model = pytorch.save_random_model(FAMILIES[family], tmp_path / "model")
     recipe = Recipe(optimizer=optimizer)
     actual = train_with_headroom(model, small.data, tmp_path / "out", flags_for(strategy, recipe), SHUFFLED)
     assert max(worst_errors(actual, train_with_pytorch(model, small.samples, recipe)).values()) < TOLERANCE
 
 
 def test_a_rank_with_only_padding_for_a_vocabulary_adds_nothing(tmp_path):
-    model = reference.save_random_model(FAMILIES["llama-1"] | {"vocab_size": 19}, tmp_path / "model")
-    samples = reference.random_samples(7, 9, 19)
+    model = pytorch.save_random_model(FAMILIES["llama-1"] | {"vocab_size": 19}, tmp_path / "model")
+    samples = pytorch.random_samples(7, 9, 19)
     data = write_lines(tmp_path / "data.jsonl", samples)
     actual = train_with_headroom(model, data, tmp_path / "out", flags_for("--gpus 4 --tp 4"))
     assert max(worst_errors(actual, train_with_pytorch(model, samples, Recipe())).values()) < TOLERANCE
@@ -85,21 +85,21 @@ def test_bf16_tracks_fp32_as_closely_as_in_pytorch(small, deep, tmp_path):
     flags = flags_for("--gpus 4 --tp 2 --pp 2 --precision mixed-bf16")
     theirs = worst_errors(train_with_pytorch(model, small.samples, Recipe(), torch.bfloat16), expected)
     for name, error in worst_errors(train_with_headroom(model, small.data, tmp_path / "out", flags), expected).items():
-        assert error < reference.BF16_ALLOWANCE * theirs[name], name
+        assert error < pytorch.BF16_ALLOWANCE * theirs[name], name
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2"])
 def test_lora_matches_peft(family, small, tmp_path):
-    base = reference.save_random_model(FAMILIES[family], tmp_path / "base")
+    base = pytorch.save_random_model(FAMILIES[family], tmp_path / "base")
     train = ["train", "--model", base, "--data", small.data, "--tuning", "lora", "--lora-targets", "all-linear"]
     answer(*train, "--lr", 0, "--steps", 1, "--output", tmp_path / "start")
     answer(*train, *flags_for("--gpus 4 --tp 2 --pp 2"), "--output", tmp_path / "out")
     start, trained = (
-        peft.PeftModel.from_pretrained(reference.load_model(base), tmp_path / name, is_trainable=True).eval()
+        peft.PeftModel.from_pretrained(pytorch.load_model(base), tmp_path / name, is_trainable=True).eval()
         for name in ("start", "out")
     )
     expected = train_with_pytorch(start, small.samples, Recipe())
-    assert max(worst_errors(reference.outcome_in(tmp_path / "out", trained), expected).values()) < TOLERANCE
+    assert max(worst_errors(pytorch.outcome_in(tmp_path / "out", trained), expected).values()) < TOLERANCE
 
 
 @pytest.mark.parametrize("tuning", ["--tuning full", "--tuning lora --lora-targets all-linear --lora-dropout 0.3"])
@@ -114,11 +114,11 @@ def test_dropout_and_new_weights_do_not_depend_on_the_layout(tuning, small, tmp_
 
 
 def test_evaluation_passes_through_the_stages(small, deep, tmp_path):
-    held_out = reference.random_samples(5, 24, 101, seed=1)
+    held_out = pytorch.random_samples(5, 24, 101, seed=1)
     flags = [*flags_for("--gpus 4 --tp 2 --pp 2"), "--eval-data", str(write_lines(tmp_path / "eval.jsonl", held_out))]
     train_with_headroom(deep[0], small.data, tmp_path / "out", flags)
     with torch.no_grad():
-        loss = reference.mean_loss(reference.load_model(tmp_path / "out"), held_out).item()
+        loss = pytorch.mean_loss(pytorch.load_model(tmp_path / "out"), held_out).item()
     assert read_metrics(tmp_path / "out")[-1]["eval_loss"] == pytest.approx(loss, rel=1e-5)
 
 
@@ -131,7 +131,7 @@ def test_evaluation_passes_through_the_stages(small, deep, tmp_path):
     ],
 )
 def test_a_checkpoint_resumes_and_exports_under_any_layout(family, first, second, small, tmp_path):
-    model = reference.save_random_model(FAMILIES[family], tmp_path / "model")
+    model = pytorch.save_random_model(FAMILIES[family], tmp_path / "model")
     expected = train_with_pytorch(model, small.samples, Recipe(steps=5))
     output = tmp_path / "out"
     train = ["train", "--model", model, "--data", small.data, "--output", output, "--resume", "--save-every", 3]
@@ -139,10 +139,10 @@ def test_a_checkpoint_resumes_and_exports_under_any_layout(family, first, second
     for file in [output / "model.safetensors", output / "config.json"]:
         file.unlink()
     answer("export", output, "--output", tmp_path / "exported")
-    reference.load_model(tmp_path / "exported")
+    pytorch.load_model(tmp_path / "exported")
 
     assert "Resuming from" in run(*train, *flags_for(second, Recipe(steps=5))).stderr
-    assert max(worst_errors(reference.outcome_in(output, reference.load_model(output)), expected).values()) < TOLERANCE
+    assert max(worst_errors(pytorch.outcome_in(output, pytorch.load_model(output)), expected).values()) < TOLERANCE
 
 
 JOB = ["--model", "llama-3.1-70b", "--gpu", "a100-80gb", "--gpus", 64, "--seq-len", 4096]

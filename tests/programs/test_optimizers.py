@@ -5,10 +5,10 @@ import pytest
 import torch
 from safetensors import safe_open
 
-import reference
-from reference import Recipe, train_with_headroom, train_with_pytorch, worst_errors
-from runs import answer, read_metrics
-from tiny_models import FAMILIES
+from reference import pytorch
+from reference.pytorch import Recipe, train_with_headroom, train_with_pytorch, worst_errors
+from reference.runs import answer, read_metrics
+from reference.tiny_models import FAMILIES
 
 TOLERANCE = 1e-4
 SHUFFLED = {"HEADROOM_SHUFFLE_LANES": "2"}
@@ -35,7 +35,7 @@ def test_each_optimizer_matches_its_reference_with_a_tied_weight(optimizer, max_
 
 
 def with_adapter(base, adapter):
-    return peft.PeftModel.from_pretrained(reference.load_model(base), adapter, is_trainable=True).eval()
+    return peft.PeftModel.from_pretrained(pytorch.load_model(base), adapter, is_trainable=True).eval()
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def with_adapter(base, adapter):
     ],
 )
 def test_lora_matches_peft_and_so_does_its_merge(family, lora, strategy, small, tmp_path):
-    base = reference.save_random_model(FAMILIES[family], tmp_path / "base")
+    base = pytorch.save_random_model(FAMILIES[family], tmp_path / "base")
     train = ["train", "--model", base, "--data", small.data, "--tuning", "lora", *lora.split(), *Recipe().flags()]
     answer(*train, "--lr", 0, "--steps", 1, "--output", tmp_path / "start")
     model = with_adapter(base, tmp_path / "start")
@@ -64,11 +64,11 @@ def test_lora_matches_peft_and_so_does_its_merge(family, lora, strategy, small, 
     answer(
         *train, *strategy.split(), "--micro-batch", 2, "--merge", "--save-every", 4, "--output", output, env=SHUFFLED
     )
-    actual = reference.outcome_in(output, with_adapter(base, output / "adapter"))
+    actual = pytorch.outcome_in(output, with_adapter(base, output / "adapter"))
     assert max(worst_errors(actual, expected).values()) < TOLERANCE
-    merged = dict(reference.load_model(output).named_parameters())
+    merged = dict(pytorch.load_model(output).named_parameters())
     for name, tensor in model.merge_and_unload().named_parameters():
-        assert reference.relative_error(merged[name], tensor) < TOLERANCE, name
+        assert pytorch.relative_error(merged[name], tensor) < TOLERANCE, name
 
     names = [name for file in output.glob("checkpoints/*/*.safetensors") for name in safe_open(file, "pt").keys()]  # noqa: SIM118
     assert names
@@ -95,22 +95,22 @@ def test_lora_in_bf16_tracks_fp32(small, tmp_path):
         for dtype in (torch.float32, torch.bfloat16)
     )
     answer(*train, "--precision", "mixed-bf16", "--gpus", 2, "--sharding", "zero3", "--output", tmp_path / "out")
-    actual = reference.outcome_in(tmp_path / "out", with_adapter(small.model, tmp_path / "out"))
+    actual = pytorch.outcome_in(tmp_path / "out", with_adapter(small.model, tmp_path / "out"))
     for name, error in worst_errors(actual, expected).items():
-        assert error < reference.BF16_ALLOWANCE * worst_errors(theirs, expected)[name], name
+        assert error < pytorch.BF16_ALLOWANCE * worst_errors(theirs, expected)[name], name
 
 
 @pytest.mark.parametrize("level", ["libtorch", "portable", "avx2"])
 def test_adamw_matches_at_each_level_of_kernels_and_its_cast_changes_no_bit(level, small, tmp_path):
     env = {"HEADROOM_CPU_KERNELS": level}
-    actual = reference.train_with_headroom(small.model, small.data, tmp_path / "fp32", Recipe().flags(), env)
-    expected = reference.train_with_pytorch(small.model, small.samples, Recipe())
-    assert max(reference.worst_errors(actual, expected).values()) < 1e-4
+    actual = pytorch.train_with_headroom(small.model, small.data, tmp_path / "fp32", Recipe().flags(), env)
+    expected = pytorch.train_with_pytorch(small.model, small.samples, Recipe())
+    assert max(pytorch.worst_errors(actual, expected).values()) < 1e-4
 
     # With the weights offloaded too, LibTorch casts them on their way to the device.
     flags = [*Recipe(max_grad_norm=0).flags(), "--precision", "mixed-fp16", "--loss-scale", "256", "--micro-batch", "7"]
     fused, apart = (
-        reference.train_with_headroom(small.model, small.data, tmp_path / kinds, [*flags, "--offload", kinds], env)
+        pytorch.train_with_headroom(small.model, small.data, tmp_path / kinds, [*flags, "--offload", kinds], env)
         for kinds in ("optimizer", "optimizer,params")
     )
     assert fused.losses == apart.losses

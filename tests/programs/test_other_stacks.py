@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from runs import ROOT, run
-from tiny_models import TRAINER_FAMILIES
+from reference.runs import ROOT, run
+from reference.tiny_models import TRAINER_FAMILIES
 
 GIB = 2**30
 P = 6_738_415_616

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from runs import BIN, ROOT, answer, run
+from reference.runs import BIN, ROOT, answer, run
 
 JOB = ["--model", "llama-7b", "--gpu", "a100-80gb", "--gpus", 8, "--seq-len", 2048]
 FIT = ["fit", "--stack", "native"]

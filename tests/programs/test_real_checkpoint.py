@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-import reference
-from runs import ROOT, answer, read_metrics, run, write_lines
+from reference import pytorch
+from reference.runs import ROOT, answer, read_metrics, run, write_lines
 from tokenizing import TEXTS, encode
 
 
@@ -36,6 +36,6 @@ def test_the_real_checkpoints_token_ids_and_loss_match_transformers(tmp_path):
     ]
     with torch.no_grad():
         for model in (folder, tmp_path / "out"):
-            loss = reference.mean_loss(reference.load_model(model), labelled).item()
+            loss = pytorch.mean_loss(pytorch.load_model(model), labelled).item()
             assert read_metrics(tmp_path / "out")[0]["eval_loss"] == pytest.approx(loss, rel=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == end

@@ -15,8 +15,8 @@ from collections import defaultdict
 
 import pytest
 
-from browser import chromium
-from runs import BIN, ROOT, answer, run, write_lines
+from reference.browser import chromium
+from reference.runs import BIN, ROOT, answer, run, write_lines
 
 TINY = ROOT / "examples" / "tiny-model"
 HOSTILE = "=1+1 <img src=x onerror=alert(1)></svg>\"'&amp; | *a* [b](c) `d` $(e) \x1b[31m é模"
@@ -197,7 +197,7 @@ def test_tokens_are_counted_in_the_data(tmp_path):
     write_lines(tmp_path / "data.jsonl", ({"input_ids": [5] * length} for length in (10, 20, 90)))
     (tmp_path / "question.json").write_text(json.dumps({"model": "gpt2", "gpu": "t4", "gpus": 1, "data": "data.jsonl"}))
     (whole,) = answer("report", tmp_path / "question.json")["cells"]
-    assert (whole["tokens"], whole["seq_len"], whole["plan"]["strategy"]["global_batch"]) == (3 * 120, 90, 3)
+    assert (whole["tokens"], whole["seq_len"], whole["plan"]["strategy"]["global_batch"]) == (3 * 120, 90, 1)
     assert_equals_plan(whole)
     cut = answer("report", tmp_path / "question.json", "--seq-len", "16,64", "--epochs", 2)["cells"]
     assert [cell["tokens"] for cell in cut] == [2 * (10 + 16 + 16), 2 * (10 + 20 + 64)]
@@ -280,7 +280,7 @@ def test_bad_flags_are_refused_before_the_work(tmp_path):
     question = tmp_path / "question.json"
     question.write_text("{}")
     for arguments, message in (
-        (["report", question, *SMALL, "--out", question], "is one of the report's inputs"),
+        (["report", question, *SMALL, "--out", question], "is one of the command's inputs"),
         (["report", *SMALL, "--out", tmp_path / "report.pdf"], "must end in .html"),
         (["report", *SMALL, "--out", tmp_path / "no" / "report.md"], "--out: there is no folder"),
         (["report", *SMALL, "--seq-len", "8,192"], "could be one length or two"),

@@ -4,10 +4,10 @@ import json
 import pytest
 import torch
 
-import reference
-from reference import Recipe, train_with_headroom, train_with_pytorch, worst_errors
-from runs import read_metrics, write_lines
-from tiny_models import FAMILIES
+from reference import pytorch
+from reference.pytorch import Recipe, train_with_headroom, train_with_pytorch, worst_errors
+from reference.runs import read_metrics, write_lines
+from reference.tiny_models import FAMILIES
 
 TOLERANCE = 1e-4
 
@@ -67,7 +67,7 @@ def test_lanes_in_any_order_with_poisoned_buffers_give_the_same_result(seed, cas
 
 @pytest.mark.parametrize(("family", "schedule"), [("gpt2-untied", "cosine"), ("qwen2", "constant")])
 def test_biases_decay_and_warm_up_follow_trainer(family, schedule, small, tmp_path):
-    model = reference.save_random_model(FAMILIES[family], tmp_path / "model")
+    model = pytorch.save_random_model(FAMILIES[family], tmp_path / "model")
     recipe = Recipe(steps=6, schedule=schedule, warmup=2, weight_decay=0.5)
     actual = train_with_headroom(model, small.data, tmp_path / "out", flags_for(recipe, 3, "zero3", "accumulated"))
     assert max(worst_errors(actual, train_with_pytorch(model, small.samples, recipe)).values()) < TOLERANCE
@@ -143,10 +143,10 @@ def test_16_bits_track_fp32_as_closely_as_in_pytorch(precision, sharding, varian
     flags = [*flags_for(Recipe(), 2, sharding, variant), "--precision", precision, "--loss-scale", "256"]
     actual = train_with_headroom(small.model, small.data, tmp_path / "out", flags, {"HEADROOM_SHUFFLE_LANES": "1"})
     dtype = torch.bfloat16 if precision.endswith("bf16") else torch.float16
-    model = reference.load_model(small.model).to(dtype if precision.startswith("pure") else torch.float32)
+    model = pytorch.load_model(small.model).to(dtype if precision.startswith("pure") else torch.float32)
     theirs = worst_errors(train_with_pytorch(model, small.samples, Recipe(), dtype), expected)
     for name, error in worst_errors(actual, expected).items():
-        assert error < reference.BF16_ALLOWANCE * theirs[name], name
+        assert error < pytorch.BF16_ALLOWANCE * theirs[name], name
     assert f"torch.{json.loads((tmp_path / 'out' / 'config.json').read_text())['dtype']}" == str(dtype)
 
 
@@ -182,13 +182,13 @@ def test_shuffling_dropout_and_new_weights_follow_the_seed_and_not_the_plan(smal
 
 
 def test_evaluation_is_the_mean_over_all_targets_without_dropout(small, tmp_path):
-    model = reference.save_random_model(FAMILIES["gpt2"] | {"attn_pdrop": 0.2, "resid_pdrop": 0.2}, tmp_path / "model")
-    held_out = reference.random_samples(9, 30, 101, seed=1)
+    model = pytorch.save_random_model(FAMILIES["gpt2"] | {"attn_pdrop": 0.2, "resid_pdrop": 0.2}, tmp_path / "model")
+    held_out = pytorch.random_samples(9, 30, 101, seed=1)
     flags = flags_for(Recipe(steps=3), 2, "zero3", "offloaded")
     flags += ["--eval-data", str(write_lines(tmp_path / "eval.jsonl", held_out)), "--eval-every", "2"]
     train_with_headroom(model, small.data, tmp_path / "out", flags)
     metrics = read_metrics(tmp_path / "out")
     assert [line["step"] for line in metrics if "eval_loss" in line] == [2, 3]
     with torch.no_grad():
-        loss = reference.mean_loss(reference.load_model(tmp_path / "out"), held_out).item()
+        loss = pytorch.mean_loss(pytorch.load_model(tmp_path / "out"), held_out).item()
     assert metrics[-1]["eval_loss"] == pytest.approx(loss, rel=1e-5)

@@ -5,7 +5,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 
-from runs import ROOT, write_lines
+from reference.runs import ROOT, write_lines
 from tokenizing import TEXTS, encode, refusal, train_sentencepiece, train_tokenizer
 
 

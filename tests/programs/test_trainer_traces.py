@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tiny_models import TRAINER_FAMILIES
-from trainer_comparison import predict
-from trainer_flags import parse_job
-from trainer_job import measure_in_process
+from reference.tiny_models import TRAINER_FAMILIES
+from reference.trainer_comparison import predict
+from reference.trainer_flags import parse_job
+from reference.trainer_job import measure_in_process
 
 EVERY_FAMILY = [
     "--precision fp32",

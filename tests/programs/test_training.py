@@ -8,9 +8,9 @@ import pytest
 import transformers
 from safetensors.torch import load_file, save_file
 
-import reference
-from runs import BIN, ROOT, answer, read_metrics, run, write_lines
-from tiny_models import FAMILIES
+from reference import pytorch
+from reference.runs import BIN, ROOT, answer, read_metrics, run, write_lines
+from reference.tiny_models import FAMILIES
 
 
 def test_the_demo_without_a_hub_says_so_and_leaves_a_model_that_transformers_loads(tmp_path):
@@ -32,7 +32,7 @@ def test_the_demo_without_a_hub_says_so_and_leaves_a_model_that_transformers_loa
     assert metrics[-1]["loss"] < metrics[0]["loss"] - 1
     tokenizer = transformers.AutoTokenizer.from_pretrained(output)
     ids = tokenizer("The answer is", return_tensors="pt").input_ids
-    assert reference.load_model(output)(ids, labels=ids).loss < metrics[0]["loss"] - 1
+    assert pytorch.load_model(output)(ids, labels=ids).loss < metrics[0]["loss"] - 1
 
 
 def test_a_runs_own_plan_repeats_it_exactly(small, tmp_path):
@@ -114,7 +114,7 @@ def test_a_model_tuned_on_a_few_chats_answers_and_stops(tmp_path):
     answer(*train, "--output", tmp_path / "out")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    model = reference.load_model(tmp_path / "out")
+    model = pytorch.load_model(tmp_path / "out")
     for question, reply in answers.items():
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"

@@ -7,7 +7,7 @@ import subprocess
 import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from runs import BIN, ROOT
+from reference.runs import BIN, ROOT
 
 TEXTS = [
     "It's 2024, and we'LL pay $1,234.56 for  two   spaces.",

@@ -16,13 +16,13 @@ import peft
 import torch
 import transformers
 
-from cuda_meter import CudaMeter
-from rss_meter import RssMeter
-from runs import Json, write_lines
-from tensor_meter import Span, TensorMeter, is_metered
-from trainer_flags import Job, add_job_flags, job_from
-from trainer_inputs import collate, random_samples
-from trainer_sharding import enable_fsdp_on_cpu, join_ranks, sharding_arguments
+from reference.cuda_meter import CudaMeter
+from reference.rss_meter import RssMeter
+from reference.runs import Json, write_lines
+from reference.tensor_meter import Span, TensorMeter, is_metered
+from reference.trainer_flags import Job, add_job_flags, job_from
+from reference.trainer_inputs import collate, random_samples
+from reference.trainer_sharding import enable_fsdp_on_cpu, join_ranks, sharding_arguments
 
 UPDATES = 3
 

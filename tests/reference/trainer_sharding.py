@@ -7,8 +7,8 @@ from typing import Any
 import accelerate
 import torch
 
-from runs import Json
-from trainer_flags import DEEPSPEED_KEYS, Job
+from reference.runs import Json
+from reference.trainer_flags import DEEPSPEED_KEYS, Job
 
 
 def sharding_arguments(job: Job) -> Json:

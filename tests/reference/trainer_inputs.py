@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 
-from trainer_flags import Job, add_job_flags, job_from
+from reference.trainer_flags import Job, add_job_flags, job_from
 
 Sample = list[int]
 

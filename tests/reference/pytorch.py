@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from runs import Json, answer, read_metrics
+from reference.runs import Json, answer, read_metrics
 
 NO_TARGET = -100
 # bf16 is judged by its distance from fp32, which may be this many times that of transformers' own bf16.

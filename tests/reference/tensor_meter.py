@@ -17,8 +17,8 @@ from pathlib import Path
 
 import torch
 
-from runs import Json
-from user_cache import cache_folder
+from reference.runs import Json
+from reference.user_cache import cache_folder
 
 BLOCK_BYTES = 512
 _LARGEST_NUMBER_BYTES = 16

@@ -2,7 +2,7 @@
 
 import torch
 
-from tensor_meter import Span
+from reference.tensor_meter import Span
 
 
 class CudaMeter:

@@ -1,6 +1,6 @@
 """Configs of small models of every family. Sizes are odd, so that no number of ranks divides them all."""
 
-from runs import Json
+from reference.runs import Json
 
 _LLAMA: Json = {
     "model_type": "llama",

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
-from runs import ROOT
+from reference.runs import ROOT
 
 Setting = bool | int | str
 

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-from runs import Json, run
-from trainer_flags import Job
+from reference.runs import Json, run
+from reference.trainer_flags import Job
 
 MIB = 2**20
 

@@ -1,0 +1,1 @@
+"""What the tests share with the benchmarks, which reach it through the link bench/reference."""
