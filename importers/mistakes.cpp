@@ -183,7 +183,7 @@ class MistakeFinder {
       }
     }
     for (const auto& [key, fact] : facts_.under("ds.")) {
-      if (surroundings_.versions.deepspeed >= hf::kNewestDeepSpeed && is_among(key, kRemovedKeys))
+      if (surroundings_.versions.deepspeed >= emulation::kNewestDeepSpeed && is_among(key, kRemovedKeys))
         add("removed-key", Severity::warning, *fact,
             fmt::format("The newest DeepSpeed refuses '{}', even where it is off.", key), "remove it");
     }
@@ -230,7 +230,7 @@ class MistakeFinder {
           fmt::format("accelerate stops when {} is set here beside deepspeed_config_file.", twice->spelling),
           "remove " + twice->spelling);
     const bool is_refused = surroundings_.versions.deepspeed >= version(0, 8, 3) &&
-                            !surroundings_.versions.have(hf::Trait::accumulates_without_sync);
+                            !surroundings_.versions.have(emulation::Trait::accumulates_without_sync);
     const ReadSetting* const offload = reading_.find("--offload");
     if (is_refused && offload != nullptr && offload->value.starts_with("optimizer") &&
         facts_.find({"ds.optimizer.type", "ds.zero_force_ds_cpu_optimizer"}) == nullptr) {

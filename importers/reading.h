@@ -1,7 +1,7 @@
 // Gives facts their meaning: headroom's flags for the job that the files describe, each with where it came from.
 #pragma once
 
-#include "planner/stacks/hf/versions.h"
+#include "planner/stacks/emulation/versions.h"
 #include "planner/job/job.h"
 #include "importers/facts.h"
 
@@ -48,7 +48,7 @@ struct Reading {
 
 // What is known beyond the files.
 struct Surroundings {
-  hf::Versions versions;
+  emulation::Versions versions;
   std::optional<DType> checkpoint_dtype;
   int64_t layers = 0;            // 0 with no model
   std::optional<Tuning> tuning;  // where a flag gives it

@@ -134,7 +134,7 @@ void read_fsdp(const Facts& facts, const Surroundings& surroundings, Reading& re
   };
 
   const Fact* const stated_version = facts.find({"accelerate.fsdp_version", "arg.fsdp_version"});
-  const bool is_new_trainer = !is_from_accelerate && surroundings.versions.have(hf::Trait::defaults_to_fsdp2);
+  const bool is_new_trainer = !is_from_accelerate && surroundings.versions.have(emulation::Trait::defaults_to_fsdp2);
   const int64_t fsdp_version = stated_version != nullptr ? stated_version->as_count(1, 2) : is_new_trainer ? 2 : 1;
   // This Trainer reads its own fsdp_config, which wins over --fsdp's words and has other keys than accelerate's file.
   const bool trainer_reads = is_new_trainer && framework_of(facts) == Framework::trainer &&

@@ -185,7 +185,7 @@ class TrainingReader {
                            wrapping_ == Wrapping::none && facts_.if_on({"arg.pure_bf16"}) == nullptr;
     if (framework_ != Framework::trainer || (tuning_ == Tuning::qlora && half != DType::fp32))
       return is_upcast ? DType::fp32 : half;
-    return surroundings_.versions.have(hf::Trait::is_version_5) ? stored : DType::fp32;
+    return surroundings_.versions.have(emulation::Trait::is_version_5) ? stored : DType::fp32;
   }
 
   void read_precision() {
@@ -278,7 +278,7 @@ class TrainingReader {
     if (std::ranges::count(names_of(Optimizer{}), family) > 0) return add("--optimizer", std::string(family), fact);
     if (contains(name, "fused")) return set(Setting::optimizer_impl, static_cast<int64_t>(OptimizerImpl::fused), fact);
     const bool batches =
-        name == "adamw_torch" && surroundings_.versions.have(hf::Trait::has_foreach_adam) && !surroundings_.is_cpu;
+        name == "adamw_torch" && surroundings_.versions.have(emulation::Trait::has_foreach_adam) && !surroundings_.is_cpu;
     if (name == "adamw_torch" || name == "adamw_hf")
       set(Setting::optimizer_impl, static_cast<int64_t>(batches ? OptimizerImpl::foreach : OptimizerImpl::single),
           fact);

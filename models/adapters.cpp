@@ -1,13 +1,43 @@
 #include "models/adapters.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
+#include <set>
+
+#include "support/errors.h"
 
 namespace headroom {
 
 std::string_view module_name(std::string_view parameter) {
   parameter = parameter.substr(0, parameter.rfind('.'));
   return parameter.substr(parameter.rfind('.') + 1);
+}
+
+std::vector<std::string> linear_modules(const Model& model) {
+  std::set<std::string_view> names = {kAllLinear};
+  for (const Block& block : model.blocks) {
+    for (const Operator& op : block.operators) {
+      if (op.kind != OperatorKind::linear && op.kind != OperatorKind::loss) continue;
+      const Parameter& parameter = model.groups[block.group].parameters[op.weight];
+      if (parameter.tied_names.empty()) names.insert(module_name(parameter.name));
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+void check_lora_targets(const Model& model, const std::string& targets, const std::vector<std::string>& known) {
+  const std::vector<std::string_view> names = split(targets, ',');
+  const auto is_known = [&known](std::string_view name) { return std::ranges::count(known, name) > 0; };
+  // peft passes over a name that matches nothing, so lists are shared between families. A near miss is a typo.
+  for (const std::string_view name : names) {
+    if (is_known(name)) continue;
+    const bool is_of_another_family = name.ends_with("_proj") || name == "lm_head";
+    if (is_of_another_family && std::ranges::any_of(names, is_known)) continue;
+    throw InputError(
+        fmt::format("--lora-targets: {} has no linear layer '{}'; it has {}", model.name, name, join(known, ", ")));
+  }
 }
 
 Model with_adapters(Model model, const Lora& lora) {

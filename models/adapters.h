@@ -24,6 +24,11 @@ struct Lora {
 // "q_proj" for "model.layers.0.self_attn.q_proj.weight".
 std::string_view module_name(std::string_view parameter);
 
+// Returns `all-linear`, the names of the linear layers, and that of the head unless it is tied.
+std::vector<std::string> linear_modules(const Model& model);
+// Throws InputError for a name in `targets` that is not among `known` and looks like a mistake.
+void check_lora_targets(const Model& model, const std::string& targets, const std::vector<std::string>& known);
+
 // Freezes the model, and gives each block with a target a group of adapters, under the names that peft saves.
 Model with_adapters(Model model, const Lora& lora);
 

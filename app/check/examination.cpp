@@ -137,7 +137,7 @@ std::vector<std::string> own_words_of(const setup::Facts& facts, const CheckRequ
 setup::Surroundings surroundings_of(const Flags& flags, setup::Reading& reading) {
   Settings settings;
   for (const std::string& setting : flags.strategy.settings) settings.read(setting, Stack::hf, "--set");
-  setup::Surroundings surroundings{.versions = hf::versions_of(settings),
+  setup::Surroundings surroundings{.versions = emulation::versions_of(settings),
                                    .is_cpu = lowercase(flags.hardware.device.value_or("")) == "cpu",
                                    .gpus = flags.hardware.gpus.value_or(0),
                                    .nodes = flags.hardware.nodes.value_or(0)};

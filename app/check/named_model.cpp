@@ -76,7 +76,7 @@ void keep_known_targets(const Model& model, Examination& examination) {
   if (targets == nullptr) return;
   const Job job{std::make_shared<Model>(model)};
   Strategy strategy{.stack = Stack::hf};
-  strategy.settings[Setting::transformers] = hf::kOldestTransformers;
+  strategy.settings[Setting::transformers] = emulation::kOldestTransformers;
   const std::vector<std::string> known = hf::adaptable_modules(model, hf::Behaviour(job, strategy));
   std::vector<std::string> kept;
   for (const std::string_view target : split(targets->value, ',')) {

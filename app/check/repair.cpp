@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "planner/search/search.h"
+#include "planner/stacks/hf/search.h"
 #include "importers/writers/diff.h"
 #include "importers/writers/in_words.h"
 #include "importers/writers/mend.h"
@@ -117,12 +117,12 @@ class Repairer {
     open.offload.reset();
     open.checkpointed_layers.reset();
     open.micro_batch = open.grad_accum = std::nullopt;
-    if (const std::vector<Prediction> tried = try_emulated(answer.job, open, LibrarySettings::kept);
+    if (const std::vector<Prediction> tried = emulation::search_grid({hf::open_strategies}, answer.job, open);
         !tried.empty() && tried.front().can_run() && try_strategy(tried.front().strategy))
       return true;
     open.micro_batch = 1;
     open.checkpointed_layers = answer.job.model->layers;
-    return std::ranges::any_of(open_strategies(answer.job, open), try_strategy);
+    return std::ranges::any_of(hf::open_strategies(answer.job, open), try_strategy);
   }
 
   const CheckRequest& request_;

@@ -3,7 +3,7 @@
 #include <cctype>
 #include <charconv>
 
-#include "planner/stacks/hf/versions.h"
+#include "planner/stacks/emulation/versions.h"
 #include "importers/readers/readers.h"
 
 namespace headroom::setup {
@@ -14,9 +14,9 @@ struct Library {
   int64_t newest = 0;
   int64_t last_of_earlier_major = 0;
 };
-constexpr std::array kLibraries = {Library{"torch", hf::kNewestTorch, version(1, 13, 1)},
-                                   Library{"transformers", hf::kNewestTransformers, version(4, 57)},
-                                   Library{"deepspeed", hf::kNewestDeepSpeed, 0}};
+constexpr std::array kLibraries = {Library{"torch", emulation::kNewestTorch, version(1, 13, 1)},
+                                   Library{"transformers", emulation::kNewestTransformers, version(4, 57)},
+                                   Library{"deepspeed", emulation::kNewestDeepSpeed, 0}};
 
 bool is_digit(char letter) { return std::isdigit(static_cast<unsigned char>(letter)) != 0; }
 

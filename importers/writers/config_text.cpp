@@ -44,9 +44,9 @@ OrderedJson deepspeed_config(const Strategy& strategy) {
     config[key] = "auto";
   // DeepSpeed's own Adam is fused, and is the only one that older versions offload.
   const bool is_fused = settings[Setting::optimizer_impl].value_or(0) == static_cast<int64_t>(OptimizerImpl::fused);
-  const hf::Versions versions = hf::versions_of(settings);
+  const emulation::Versions versions = emulation::versions_of(settings);
   if (strategy.optimizer == Optimizer::adamw && is_fused &&
-      (!versions.have(hf::Trait::fused_adam_is_mature) || !versions.have(hf::Trait::accumulates_without_sync)))
+      (!versions.have(emulation::Trait::fused_adam_is_mature) || !versions.have(emulation::Trait::accumulates_without_sync)))
     config["optimizer"] = {{"type", "AdamW"},
                            {"params", {{"lr", "auto"}, {"betas", "auto"}, {"eps", "auto"}, {"weight_decay", "auto"}}}};
   return config;
@@ -85,7 +85,7 @@ std::string optim_name(const Strategy& strategy, OptimizerImpl implementation) {
   if (strategy.optimizer == Optimizer::paged_adamw) return "paged_adamw_32bit";
   if (strategy.optimizer != Optimizer::adamw) return name_of(strategy.optimizer);
   if (implementation == OptimizerImpl::fused) return "adamw_torch_fused";
-  const bool has_own_adamw = !hf::versions_of(strategy.settings).have(hf::Trait::defaults_to_torch_adamw);
+  const bool has_own_adamw = !emulation::versions_of(strategy.settings).have(emulation::Trait::defaults_to_torch_adamw);
   return implementation == OptimizerImpl::single && has_own_adamw ? "adamw_hf" : "adamw_torch";
 }
 

@@ -139,7 +139,7 @@ class StrategyChange {
     if (before_.attention != after_.attention && !set_attention()) return false;
     if (before_.loss != after_.loss) {
       const bool has_liger =
-          hf::versions_of(after_.settings).transformers >= version(4, 45) && framework_ != Framework::axolotl;
+          emulation::versions_of(after_.settings).transformers >= version(4, 45) && framework_ != Framework::axolotl;
       if (!has_liger || after_.loss != Loss::fused ||
           !editor_.set_option(framework_ == Framework::llama_factory ? "enable_liger_kernel" : "use_liger_kernel",
                               "true"))
@@ -290,7 +290,7 @@ class StrategyChange {
                    ? set_fsdp_word("auto_wrap", true)
                    : set_fsdp_key("fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP");
       case Setting::fsdp_no_sync:
-        return hf::versions_of(after_.settings).transformers >= version(4, 40) &&
+        return emulation::versions_of(after_.settings).transformers >= version(4, 40) &&
                !editor_.has("arg.accelerator_config") &&
                editor_.set_option("accelerator_config", std::string(kSyncEachBatch));
       case Setting::fsdp_state_dict:

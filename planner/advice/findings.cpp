@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/hf/behaviour.h"
 #include "planner/stacks/hf/rules.h"
 #include "planner/stacks/stacks.h"
@@ -71,12 +72,12 @@ void add_library_notes(const Job& job, const Strategy& strategy, std::vector<Fin
                     job.model->family),
         "leave room to spare; with the model's safetensors files beside its config.json, the parameter count is exact");
   } else if (behaviour.versions.transformers < behaviour.dialect.since &&
-             behaviour.dialect.since > hf::kOldestTransformers) {
+             behaviour.dialect.since > emulation::kOldestTransformers) {
     add("newer-than-library",
         fmt::format("{} has no {} model, so it is taken to be patched in.", library, job.model->family),
         "--set " + format_setting(Setting::transformers, behaviour.dialect.since));
   } else if (!hf::library_has(strategy.attention, job, strategy) &&
-             hf::why_attention_cannot_run(strategy.attention, job, strategy).empty()) {
+             emulation::why_attention_cannot_run(strategy.attention, job, strategy).empty()) {
     add("newer-than-library",
         fmt::format("These versions have no {} attention for {}, so it is taken to be patched in.",
                     name_of(strategy.attention), job.model->family),

@@ -56,7 +56,7 @@ class Catalogue {
         {set(Setting::zero_init, 1), "zero-init-off",
          fmt::format("The model is loaded before TrainingArguments is built, so zero.Init never runs: every rank loads "
                      "the whole model{}",
-                     behaviour_.has(hf::Trait::always_replaces_linear)
+                     behaviour_.has(emulation::Trait::always_replaces_linear)
                          ? ""
                          : ", and the forward pass keeps every weight that it gathers"),
          true});
@@ -64,7 +64,7 @@ class Catalogue {
         {set(Setting::fsdp_no_sync, 0), "fsdp-no-sync",
          "While it accumulates, FSDP keeps the whole model's gradients on every GPU, unless sync_each_batch is set"});
     add(!job_.cluster.is_cpu() && !is_on(Setting::expandable_segments) &&
-            behaviour_.has(hf::Trait::has_expandable_segments),
+            behaviour_.has(emulation::Trait::has_expandable_segments),
         {set(Setting::expandable_segments, 1), "fragmentation",
          "The allocator's free memory is in pieces too small to use, unless PYTORCH_CUDA_ALLOC_CONF is "
          "expandable_segments:True"});
@@ -85,7 +85,7 @@ class Catalogue {
     const Attention best = best_attention(job_, strategy_);
     const bool is_math = strategy_.attention == Attention::sdpa &&
                          behaviour_.attention_kernel(behaviour_.attention_call(job_.model->attention(), 1)) ==
-                             eager::AttentionKernel::math;
+                             emulation::AttentionKernel::math;
     const char* const cause =
         is_math ? "No fused SDPA kernel takes this job on this card, so PyTorch builds every attention score in fp32"
                 : "Eager attention builds every attention score";
@@ -148,7 +148,7 @@ class Catalogue {
         {set(&Strategy::precision, half), "fp32-arithmetic", "Without --bf16 or --fp16, the tensor cores stand idle",
          true, true});
     add(strategy_.optimizer == Optimizer::adamw && behaviour_.value(Setting::optimizer_impl) != 0 &&
-            behaviour_.has(hf::Trait::has_foreach_adam),
+            behaviour_.has(emulation::Trait::has_foreach_adam),
         {set(Setting::optimizer_impl, static_cast<int64_t>(OptimizerImpl::fused))});
     add(sharding == Sharding::ddp && !is_on(Setting::gradient_as_bucket_view),
         {set(Setting::gradient_as_bucket_view, 1)});

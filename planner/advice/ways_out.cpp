@@ -12,7 +12,7 @@ namespace headroom {
 namespace {
 
 // A search on the other stacks takes far longer, so there sizes are not bisected.
-bool is_quick(const Choices& choices) { return choices.stack == Stack::native; }
+bool is_quick(const Choices& choices) { return rules_of(choices.stack).search.is_quick; }
 
 class WaysOut {
  public:
@@ -23,7 +23,7 @@ class WaysOut {
                .precision = now_.precision,
                .loss_chunk_tokens = choices.loss_chunk_tokens,
                .tuning = now_.tuning,
-               .lora = now_.lora,
+               .lora = choices.lora,
                .optimizer = now_.optimizer,
                .settings = choices.settings} {}
 

@@ -6,7 +6,11 @@
 #include <array>
 
 #include "planner/stacks/hf/hf_stack.h"
+#include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/hf/rules.h"
+#include "planner/stacks/hf/search.h"
+#include "planner/stacks/megatron/search.h"
+#include "planner/stacks/native/search/search.h"
 #include "planner/job/model_parallelism.h"
 #include "planner/stacks/megatron/megatron_stack.h"
 #include "planner/stacks/megatron/rules.h"
@@ -18,14 +22,14 @@
 namespace headroom {
 
 const StackRules& rules_of(Stack stack) {
-  constexpr StackRules kPyTorch{
-      hf::lower,          hf::take_defaults, hf::first_lack,      hf::why_attention_cannot_run,
+  constexpr StackRules kPyTorch{hf::search,
+      hf::lower,          hf::take_defaults, hf::first_lack,      emulation::why_attention_cannot_run,
       hf::best_attention, hf::add_obstacles, hf::assumed_settings};
   static constexpr std::array kRules = {
-      StackRules{lower_native, native::take_defaults, native::first_lack, native::why_attention_cannot_run,
+      StackRules{native::search, lower_native, native::take_defaults, native::first_lack, native::why_attention_cannot_run,
                  native::best_attention, native::add_obstacles, nullptr},
       kPyTorch, kPyTorch,
-      StackRules{megatron::lower, megatron::take_defaults, megatron::first_lack, hf::why_attention_cannot_run,
+      StackRules{megatron::search, megatron::lower, megatron::take_defaults, megatron::first_lack, emulation::why_attention_cannot_run,
                  megatron::best_attention, megatron::add_obstacles, megatron::assumed_settings}};
   static_assert(kRules.size() == kCountOf<Stack>);
   return kRules.at(static_cast<size_t>(stack));

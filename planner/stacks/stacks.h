@@ -11,7 +11,10 @@
 
 namespace headroom {
 
+struct StackSearch;
+
 struct StackRules {
+  const StackSearch& search;
   Schedule (*lower)(const Job&, const Strategy&);
   // Of the precision, the attention and whatever else is the stack's own.
   void (*take_defaults)(const Job&, const Choices&, Strategy&);

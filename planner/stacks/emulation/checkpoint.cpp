@@ -2,7 +2,7 @@
 
 #include <memory>
 
-namespace headroom::eager {
+namespace headroom::emulation {
 namespace {
 
 struct Recomputation {
@@ -73,4 +73,4 @@ Tensor checkpoint(const Tensor& input, const std::function<Tensor(const Tensor&)
                             : lazy_checkpoint(input, recomputation);
 }
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

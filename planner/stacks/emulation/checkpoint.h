@@ -3,7 +3,7 @@
 
 #include "planner/stacks/emulation/engine.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 
 struct CheckpointStyle {
   bool is_reentrant = false;
@@ -16,4 +16,4 @@ struct CheckpointStyle {
 // or nothing is checkpointed.
 Tensor checkpoint(const Tensor& input, const std::function<Tensor(const Tensor&)>& layer, const CheckpointStyle& style);
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

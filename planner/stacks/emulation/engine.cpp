@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace headroom::eager {
+namespace headroom::emulation {
 
 Tensor& Backward::grad(size_t slot) const { return node.gradients.at(slot); }
 const Tensor& Backward::saved(size_t index) const { return node.saved[index]; }
@@ -195,4 +195,4 @@ void Engine::backward(Node* root, uint8_t slot, Tensor gradient, size_t first_no
   }
 }
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

@@ -12,7 +12,7 @@
 
 #include "planner/stacks/emulation/tensor.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 
 inline constexpr size_t kMostOutputs = 3;
 inline constexpr size_t kMostInputs = 4;
@@ -142,4 +142,4 @@ class Engine {
   Node discarded_{.backward = [](Backward& /*pass*/) {}};  // stands for the graph of a recomputation
 };
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

@@ -4,7 +4,7 @@
 #include "planner/operators/effort.h"
 #include "support/units.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 namespace {
 
 Tensor math_attention(const AttentionCall& call, Tensor query, Tensor key, Tensor value, const Tensor& mask) {
@@ -96,4 +96,4 @@ Tensor fused_attention(AttentionKernel kernel, const AttentionCall& call, Tensor
                        });
 }
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

@@ -3,7 +3,7 @@
 
 #include "planner/stacks/emulation/engine.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 
 enum class AttentionKernel : uint8_t { flash, efficient, math, cpu_flash };
 constexpr auto names_of(AttentionKernel /*tag*/) { return spellings("flash", "memory-efficient", "math", "CPU flash"); }
@@ -36,4 +36,4 @@ AttentionKernel choose_kernel(const AttentionCall& call, const AttentionSupport&
 Tensor fused_attention(AttentionKernel kernel, const AttentionCall& call, Tensor query, Tensor key, Tensor value,
                        Tensor mask);
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

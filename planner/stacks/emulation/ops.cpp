@@ -5,7 +5,7 @@
 #include "planner/operators/effort.h"
 #include "support/units.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 namespace {
 
 Tensor like(const Tensor& x) { return x.engine->computed(x.elements, x.dtype); }
@@ -243,4 +243,4 @@ Tensor kept_result(Engine& engine, int64_t elements, DType dtype, const std::fun
   return result;
 }
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

@@ -4,7 +4,7 @@
 
 #include "planner/stacks/emulation/engine.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 
 DType promoted(DType left, DType right);
 
@@ -47,4 +47,4 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t
 // An output that selective checkpointing keeps: allocated in the first pass, and handed back in the second.
 Tensor kept_result(Engine& engine, int64_t elements, DType dtype, const std::function<void()>& launch);
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

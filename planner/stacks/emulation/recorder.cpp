@@ -6,7 +6,7 @@
 #include "planner/job/job.h"
 #include "support/errors.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 namespace {
 
 // CUDA blocks the host once about this many launches are queued. The driver does not document the figure.
@@ -169,4 +169,4 @@ void Recorder::synchronize(const Mark& mark) {
   }
 }
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

@@ -5,7 +5,7 @@
 
 #include "planner/schedule/schedule.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 
 inline constexpr StepId kNoStep = UINT32_MAX;
 
@@ -75,4 +75,4 @@ class Recorder {
   std::deque<std::pair<BufferId, Mark>> in_flight_;
 };
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

@@ -7,7 +7,7 @@
 
 #include "planner/stacks/emulation/recorder.h"
 
-namespace headroom::eager {
+namespace headroom::emulation {
 
 class Engine;
 struct Node;
@@ -53,4 +53,4 @@ struct Tensor {
   }
 };
 
-}  // namespace headroom::eager
+}  // namespace headroom::emulation

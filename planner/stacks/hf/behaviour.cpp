@@ -2,12 +2,6 @@
 
 namespace headroom::hf {
 
-Versions versions_of(const Settings& settings) {
-  return {.torch = settings[Setting::torch].value_or(kNewestTorch),
-          .transformers = settings[Setting::transformers].value_or(kNewestTransformers),
-          .deepspeed = settings[Setting::deepspeed].value_or(kNewestDeepSpeed)};
-}
-
 OptimizerImpl trainer_optimizer_impl(const Versions& versions, bool is_cpu) {
   if (versions.have(Trait::defaults_to_fused_adamw) && versions.have(Trait::fused_adam_is_mature))
     return OptimizerImpl::fused;
@@ -17,13 +11,13 @@ OptimizerImpl trainer_optimizer_impl(const Versions& versions, bool is_cpu) {
 }
 
 Behaviour::Behaviour(const Job& job, const Strategy& strategy)
-    : versions(versions_of(strategy.settings)),
+    : versions(emulation::versions_of(strategy.settings)),
       dialect(dialect_of(job.model->family)),
       is_hf(strategy.stack == Stack::hf),
       job_(job),
       strategy_(strategy),
       settled_(strategy.settings) {
-  if (!is_hf) versions.transformers = kNewestTransformers;
+  if (!is_hf) versions.transformers = emulation::kNewestTransformers;
   assume(Setting::torch, versions.torch);
   assume(Setting::transformers, versions.transformers);
   assume(Setting::deepspeed, versions.deepspeed);
@@ -115,7 +109,7 @@ void Behaviour::settle_fsdp() {
   assume(Setting::grad_dtype, static_cast<int64_t>(reduces_in_fp32 ? DType::fp32 : weight_dtype));
 }
 
-eager::AttentionCall Behaviour::attention_call(const Operator& op, int64_t samples) const {
+emulation::AttentionCall Behaviour::attention_call(const Operator& op, int64_t samples) const {
   const AttentionShape& shape = op.attention;
   const int64_t tokens = job_.workload.seq_len;
   const bool is_windowed = shape.window_tokens > 0 && tokens >= shape.window_tokens;
@@ -135,10 +129,10 @@ eager::AttentionCall Behaviour::attention_call(const Operator& op, int64_t sampl
           .has_mask = has_mask};
 }
 
-eager::AttentionKernel Behaviour::attention_kernel(const eager::AttentionCall& call) const {
-  if (strategy_.attention == Attention::flash) return eager::AttentionKernel::flash;
+emulation::AttentionKernel Behaviour::attention_kernel(const emulation::AttentionCall& call) const {
+  if (strategy_.attention == Attention::flash) return emulation::AttentionKernel::flash;
   const bool is_first_release = !has(Trait::sdpa_takes_masks);
-  return eager::choose_kernel(call, {.compute_capability = job_.cluster.gpu.compute_capability,
+  return emulation::choose_kernel(call, {.compute_capability = job_.cluster.gpu.compute_capability,
                                      .has_sdpa = has(Trait::has_sdpa),
                                      .efficient_takes_masks = !is_first_release,
                                      .widest_flash_head = is_first_release ? 128 : 256});

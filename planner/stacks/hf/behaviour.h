@@ -2,12 +2,11 @@
 #pragma once
 
 #include "planner/stacks/emulation/fused_attention.h"
-#include "planner/stacks/hf/versions.h"
+#include "planner/stacks/hf/dialects.h"
 #include "planner/job/job.h"
 
 namespace headroom::hf {
 
-Versions versions_of(const Settings& settings);
 // How Trainer's default AdamW works.
 OptimizerImpl trainer_optimizer_impl(const Versions& versions, bool is_cpu);
 
@@ -24,8 +23,8 @@ class Behaviour {
   bool fuses_kernels() const { return is_on(Setting::kernels) || is_on(Setting::compiled); }
 
   // What each layer asks of its attention kernel, and the kernel that scaled_dot_product_attention would pick.
-  eager::AttentionCall attention_call(const Operator& op, int64_t samples) const;
-  eager::AttentionKernel attention_kernel(const eager::AttentionCall& call) const;
+  emulation::AttentionCall attention_call(const Operator& op, int64_t samples) const;
+  emulation::AttentionKernel attention_kernel(const emulation::AttentionCall& call) const;
 
   Versions versions;
   const Dialect& dialect;

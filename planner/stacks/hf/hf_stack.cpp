@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
+#include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/hf/model/modules.h"
 #include "planner/job/model_parallelism.h"
 #include "support/units.h"
 
 namespace headroom::hf {
 namespace {
-
-// Python with transformers and what it imports, beyond LibTorch: peak RSS less tensors in bench/trainer_cpu_ranks.py.
-constexpr int64_t kInterpreterBytes = 320 * kMiB;
 
 std::unique_ptr<Wrapper> make_wrapper(const Process& process) {
   const Sharding sharding = process.strategy.sharding;
@@ -130,14 +128,14 @@ class Trainer {
 
   const Process& process_;
   Engine& engine_;
-  eager::Recorder& recorder_;
+  emulation::Recorder& recorder_;
   std::unique_ptr<Wrapper> wrapper_;
   std::vector<Tensor> kept_;
 };
 
 Schedule emulate(const Job& job, const Strategy& strategy) {
   const Behaviour behaviour(job, strategy);
-  Schedule schedule = empty_pytorch_schedule(job, strategy);
+  Schedule schedule = emulation::empty_pytorch_schedule(job, strategy);
   RankSchedule& rank = schedule.stages.emplace_back();
   rank.is_only_process = strategy.sharding == Sharding::none && !behaviour.uses_deepspeed;
 
@@ -149,23 +147,6 @@ Schedule emulate(const Job& job, const Strategy& strategy) {
 }
 
 }  // namespace
-
-Schedule empty_pytorch_schedule(const Job& job, const Strategy& strategy) {
-  const Settings& settings = strategy.settings;
-  return {.mesh = mesh_of(job, strategy),
-          .allocator = {.has_expandable_segments = settings[Setting::expandable_segments] == 1 &&
-                                                   versions_of(settings).have(Trait::has_expandable_segments),
-                        .releases_cache = true,
-                        .largest_split_bytes = settings[Setting::max_split_size_mb].value_or(0) * kMiB},
-          .interpreter_bytes = kInterpreterBytes};
-}
-
-// parseChosenWorkspaceSize in aten/src/ATen/cuda/CublasHandlePool.cpp.
-std::vector<Tensor> make_cublas_workspaces(Engine& engine, const Job& job, const Strategy& strategy) {
-  if (!engine.is_cuda || !versions_of(strategy.settings).have(Trait::has_sdpa)) return {};
-  const int64_t bytes = job.cluster.gpu.compute_capability >= 90 ? 32 * kMiB : (8 * kMiB) + (128 * kKiB);
-  return {engine.scratch(bytes), engine.scratch(bytes)};
-}
 
 Schedule lower(const Job& job, const Strategy& strategy) {
   const int64_t stages = strategy.settings[Setting::device_map].value_or(1);

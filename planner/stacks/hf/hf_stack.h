@@ -8,11 +8,6 @@
 namespace headroom::hf {
 
 // Runs the job in an emulation of PyTorch, and returns what that did.
-// What any PyTorch program starts from: the mesh, the allocator's settings and Python, and no stages yet.
-Schedule empty_pytorch_schedule(const Job& job, const Strategy& strategy);
-// The forward and the backward pass run on two threads, each with a handle of its own.
-std::vector<eager::Tensor> make_cublas_workspaces(eager::Engine& engine, const Job& job, const Strategy& strategy);
-
 Schedule lower(const Job& job, const Strategy& strategy);
 
 int64_t trainable_parameter_count(const Job& job, const Strategy& strategy);

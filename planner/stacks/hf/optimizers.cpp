@@ -41,7 +41,7 @@ class GroupUpdate {
       if (!std::exchange(tensor.has_state, true)) make_state(tensor);
       bytes += passes * tensor.elements * bytes_of(tensor.dtype);
     }
-    eager::Recorder& recorder = process_.engine.recorder;
+    emulation::Recorder& recorder = process_.engine.recorder;
     if (place_ == Place::device) {
       recorder.launch_pointwise(static_cast<double>(bytes));
       if (is_unfused && implementation == OptimizerImpl::single)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/hf/optimizers.h"
 #include "support/errors.h"
 
@@ -14,26 +15,12 @@ namespace {
 Precision default_precision(const Job& job, const Strategy& strategy) {
   const bool has_bf16 = !job.cluster.is_cpu() && job.cluster.gpu.has_bf16();
   if (strategy.stack == Stack::torch) return has_bf16 ? Precision::mixed_bf16 : Precision::fp32;
-  const bool loads_as_stored = versions_of(strategy.settings).have(Trait::is_version_5);
+  const bool loads_as_stored = emulation::versions_of(strategy.settings).have(Trait::is_version_5);
   DType dtype = loads_as_stored ? job.model->checkpoint_dtype.value_or(DType::fp32) : DType::fp32;
   if (dtype == DType::fp32) return Precision::fp32;
   if (!has_bf16 && !job.cluster.is_cpu()) dtype = DType::fp16;
   if (is_zero(strategy.sharding)) return dtype == DType::bf16 ? Precision::mixed_bf16 : Precision::mixed_fp16;
   return dtype == DType::bf16 ? Precision::pure_bf16 : Precision::pure_fp16;
-}
-
-void check_targets(const Job& job, const Strategy& strategy, const std::string& names) {
-  const std::vector<std::string> known = adaptable_modules(*job.model, Behaviour(job, strategy));
-  const std::vector<std::string_view> targets = split(names, ',');
-  const auto is_known = [&known](std::string_view target) { return std::ranges::count(known, target) > 0; };
-  // peft passes over a name that matches nothing, so lists are shared between families. A near miss is a typo.
-  for (const std::string_view target : targets) {
-    if (is_known(target)) continue;
-    const bool is_of_another_family = target.ends_with("_proj") || target == "lm_head";
-    if (is_of_another_family && std::ranges::any_of(targets, is_known)) continue;
-    throw InputError(fmt::format("--lora-targets: {} has no linear layer '{}'; it has {}", job.model->name, target,
-                                 join(known, ", ")));
-  }
 }
 
 }  // namespace
@@ -49,27 +36,14 @@ void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   strategy.attention =
       choices.attention.value_or(library_has(Attention::sdpa, job, strategy) ? Attention::sdpa : Attention::eager);
   if (!choices.loss && strategy.settings[Setting::kernels] == 1) strategy.loss = Loss::fused;
-  if (strategy.tuning != Tuning::full) strategy.lora.targets = lora_targets(job, strategy);
-}
-
-std::string lora_targets(const Job& job, const Strategy& strategy) {
-  std::string names = strategy.lora.targets;
-  if (split(names, ',').empty()) names = dialect_of(job.model->family).lora_targets;
-  check_targets(job, strategy, names);
-  return names;
-}
-
-std::string why_attention_cannot_run(Attention kernel, const Job& job, const Strategy& strategy) {
-  if (kernel != Attention::flash) return "";
-  if (job.cluster.is_cpu()) return "it needs a GPU";
-  if (!job.cluster.gpu.has_flash_attention())
-    return fmt::format("it needs Ampere or newer, and {} is older", job.cluster.gpu.name);
-  if (strategy.precision == Precision::fp32) return "it needs a 16-bit precision";
-  return job.model->attention().attention.head_width > 256 ? "it takes heads of at most 256" : "";
+  if (strategy.tuning == Tuning::full) return;
+  std::string& targets = strategy.lora.targets;
+  if (split(targets, ',').empty()) targets = dialect_of(job.model->family).lora_targets;
+  check_lora_targets(*job.model, targets, adaptable_modules(*job.model, Behaviour(job, strategy)));
 }
 
 bool library_has(Attention kernel, const Job& job, const Strategy& strategy) {
-  const Versions versions = versions_of(strategy.settings);
+  const Versions versions = emulation::versions_of(strategy.settings);
   if (kernel == Attention::eager) return true;
   if (strategy.stack == Stack::torch) return kernel == Attention::flash || versions.have(Trait::has_sdpa);
   const Dialect& dialect = dialect_of(job.model->family);
@@ -80,7 +54,7 @@ bool library_has(Attention kernel, const Job& job, const Strategy& strategy) {
 
 Attention best_attention(const Job& job, const Strategy& strategy) {
   for (const Attention kernel : {Attention::flash, Attention::sdpa}) {
-    if (library_has(kernel, job, strategy) && why_attention_cannot_run(kernel, job, strategy).empty()) return kernel;
+    if (library_has(kernel, job, strategy) && emulation::why_attention_cannot_run(kernel, job, strategy).empty()) return kernel;
   }
   return Attention::eager;
 }

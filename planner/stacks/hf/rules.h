@@ -1,5 +1,4 @@
-// What the hf and torch stacks take when nothing is said, and what they cannot run. Other stacks borrow peft's
-// targets and flash-attn's limits.
+// What the hf and torch stacks take when nothing is said, and what they cannot run.
 #pragma once
 
 #include "planner/job/choices.h"
@@ -7,15 +6,10 @@
 
 namespace headroom::hf {
 
-// Fills in precision, attention, loss and LoRA's targets. Throws InputError for a target that the model lacks.
 std::optional<Lack> first_lack(const Job& job, const Choices& choices);
+// Fills in precision, attention, loss and LoRA's targets. Throws InputError for a target that the model lacks.
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
 
-// Those given, or else peft's for the family. Throws likewise.
-std::string lora_targets(const Job& job, const Strategy& strategy);
-
-// Empty where it can. A kernel that is only newer than the library can: people patch those in.
-std::string why_attention_cannot_run(Attention kernel, const Job& job, const Strategy& strategy);
 // Whether this version of transformers has it for this family.
 bool library_has(Attention kernel, const Job& job, const Strategy& strategy);
 Attention best_attention(const Job& job, const Strategy& strategy);

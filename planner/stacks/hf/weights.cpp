@@ -122,17 +122,14 @@ std::vector<std::vector<Weight*>> Weights::optimizer_groups() {
 }
 
 std::vector<std::string> adaptable_modules(const Model& model, const Behaviour& behaviour) {
-  std::set<std::string_view> names = {kAllLinear};
-  for (const Block& block : model.blocks) {
-    for (const Operator& op : block.operators) {
-      if (op.kind == OperatorKind::experts && !behaviour.has(Trait::is_version_5)) {
-        const auto experts = expert_modules(model);
-        names.insert({"gate", experts[0], experts[1], experts[2]});
-      } else if (op.kind == OperatorKind::linear || op.kind == OperatorKind::loss) {
-        const Parameter& parameter = model.groups[block.group].parameters[op.weight];
-        if (parameter.tied_names.empty()) names.insert(module_name(parameter.name));
-      }
-    }
+  const std::vector<std::string> linear = linear_modules(model);
+  std::set<std::string_view> names(linear.begin(), linear.end());
+  const auto has_experts = [](const Block& block) {
+    return std::ranges::count(block.operators, OperatorKind::experts, &Operator::kind) > 0;
+  };
+  if (!behaviour.has(Trait::is_version_5) && std::ranges::any_of(model.blocks, has_experts)) {
+    const auto experts = expert_modules(model);
+    names.insert({"gate", experts[0], experts[1], experts[2]});
   }
   return {names.begin(), names.end()};
 }

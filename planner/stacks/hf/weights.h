@@ -9,9 +9,9 @@
 
 namespace headroom::hf {
 
-using eager::Engine;
-using eager::Scoped;
-using eager::Tensor;
+using emulation::Engine;
+using emulation::Scoped;
+using emulation::Tensor;
 
 struct Weight {
   int64_t elements = 0;  // as stored: a 4-bit matrix packs four values into each 16-bit element
@@ -24,7 +24,7 @@ struct Weight {
   size_t index = 0;
   size_t block = 0;  // of its first use
 
-  eager::Leaf leaf;
+  emulation::Leaf leaf;
   Tensor on_host;    // between loading and the wrapper's set-up
   Tensor on_device;  // unless it is sharded
   Tensor scales;     // of a 4-bit matrix; never sharded

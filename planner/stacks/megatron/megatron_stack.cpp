@@ -1,7 +1,7 @@
 #include "planner/stacks/megatron/megatron_stack.h"
 
 #include "models/tensor_split.h"
-#include "planner/stacks/hf/hf_stack.h"
+#include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/megatron/stage_model.h"
 #include "planner/schedule/pipeline.h"
 #include "support/units.h"
@@ -39,7 +39,7 @@ class Trainer {
   // A micro-batch between its two passes. All are alike, so the newest stands for the oldest.
   struct InFlight {
     size_t first_node = 0;
-    eager::Leaf input;
+    emulation::Leaf input;
     Tensor output;
   };
 
@@ -66,7 +66,7 @@ class Trainer {
     if (dtype_ != DType::fp32) keep(for_each_weight(mesh_.shards, DType::fp32, MemoryKind::optimizer));
     // Without ZeRO, nanotron wraps the model in DistributedDataParallel, whose buckets hold a copy of the gradients.
     if (details_.is_nanotron && mesh_.replicas > 1) keep({engine_.empty(elements_, dtype_, MemoryKind::communication)});
-    keep(hf::make_cublas_workspaces(engine_, rank_.job, rank_.strategy));
+    keep(emulation::make_cublas_workspaces(engine_, rank_.job, rank_.strategy));
   }
 
   // Megatron-LM's product adds to an fp32 buffer itself, which saves the pass that reads the gradient.
@@ -192,8 +192,8 @@ class Trainer {
 
   const Rank& rank_;
   const Details& details_;
-  eager::Engine& engine_;
-  eager::Recorder& recorder_;
+  emulation::Engine& engine_;
+  emulation::Recorder& recorder_;
   const Mesh& mesh_;
   int64_t stage_;
   DType dtype_;
@@ -211,11 +211,11 @@ Schedule lower(const Job& job, const Strategy& strategy) {
   const Details details(job, strategy);
   const Model model = split_across_ranks(
       *job.model, {strategy.degrees.tensor, details.splits_tokens, details.is_nanotron ? 1 : kVocabularyUnit});
-  Schedule schedule = hf::empty_pytorch_schedule(job, strategy);
+  Schedule schedule = emulation::empty_pytorch_schedule(job, strategy);
   schedule.stages.resize(static_cast<size_t>(schedule.mesh.pipeline));
   const std::vector<BlockRange> blocks = blocks_by_stage(model, strategy);
   for (size_t stage = 0; stage < blocks.size(); ++stage) {
-    eager::Engine engine(schedule.stages[stage], !job.cluster.is_cpu());
+    emulation::Engine engine(schedule.stages[stage], !job.cluster.is_cpu());
     const Rank rank{job, strategy, details, model, blocks[stage], engine};
     Trainer(rank, schedule.mesh, static_cast<int64_t>(stage)).run(schedule.stages[stage]);
   }

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "planner/stacks/hf/behaviour.h"
-#include "planner/stacks/hf/rules.h"
+#include "planner/stacks/emulation/pytorch_process.h"
+#include "planner/stacks/emulation/versions.h"
 
 namespace headroom::megatron {
 namespace {
@@ -25,9 +25,9 @@ bool suits_nanotron(const Job& job, const Strategy& strategy) {
 
 Details::Details(const Job& job, const Strategy& strategy) {
   const Settings& settings = strategy.settings;
-  const hf::Versions versions = hf::versions_of(settings);
+  const emulation::Versions versions = emulation::versions_of(settings);
   torch_version = versions.torch;
-  records_streams = !versions.have(hf::Trait::nccl_avoids_record_stream);
+  records_streams = !versions.have(emulation::Trait::nccl_avoids_record_stream);
   // nanotron needs more memory, so it is assumed wherever it could run the job.
   is_nanotron = settings[Setting::trainer]
                     ? settings[Setting::trainer] == static_cast<int64_t>(MegatronTrainer::nanotron)
@@ -43,7 +43,7 @@ Details::Details(const Job& job, const Strategy& strategy) {
 }
 
 Attention best_attention(const Job& job, const Strategy& strategy) {
-  return hf::why_attention_cannot_run(Attention::flash, job, strategy).empty() ? Attention::flash : Attention::eager;
+  return emulation::why_attention_cannot_run(Attention::flash, job, strategy).empty() ? Attention::flash : Attention::eager;
 }
 
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {

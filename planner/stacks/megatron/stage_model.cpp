@@ -9,8 +9,8 @@
 namespace headroom::megatron {
 namespace {
 
-using eager::Backward;
-using eager::Engine;
+using emulation::Backward;
+using emulation::Engine;
 
 bool is_column_product(const Operator& op) {
   return op.cut == Cut::outputs && (op.kind == OperatorKind::linear || op.kind == OperatorKind::loss);
@@ -21,7 +21,7 @@ std::vector<std::vector<const Operator*>> fused_readers(const Block& block, size
   std::vector<std::vector<const Operator*>> runs;
   for (const Operator& op : block.operators) {
     if (!is_column_product(op) || op.inputs.front() != value) continue;
-    if (runs.empty() || runs.back().size() == eager::kMostOutputs) runs.emplace_back();
+    if (runs.empty() || runs.back().size() == emulation::kMostOutputs) runs.emplace_back();
     runs.back().push_back(&op);
   }
   return runs;
@@ -70,7 +70,7 @@ Tensor StageModel::use(Weight& weight) const {
 }
 
 StepId StageModel::start_collective(Action action, const Tensor& whole, const Tensor& share) const {
-  if (tensor_ranks_ == 1) return eager::kNoStep;
+  if (tensor_ranks_ == 1) return emulation::kNoStep;
   if (rank_.details.records_streams) {
     whole.record_stream();
     share.record_stream();
@@ -87,7 +87,7 @@ void StageModel::use_gather_buffer(int64_t elements) {
 Tensor StageModel::column_product(const Tensor& input, Weight& weight, int64_t in_width) {
   const bool splits_tokens = rank_.details.splits_tokens;
   const int64_t out_width = weight.elements / in_width;
-  const eager::Product work = eager::linear_product(engine_, tokens_, in_width, out_width, dtype_);
+  const emulation::Product work = emulation::linear_product(engine_, tokens_, in_width, out_width, dtype_);
   if (splits_tokens) {
     use_gather_buffer(tokens_ * in_width);
     engine_.recorder.wait_for(start_collective(Action::all_gather, gather_buffer_, input));
@@ -98,9 +98,9 @@ Tensor StageModel::column_product(const Tensor& input, Weight& weight, int64_t i
     engine_.recorder.launch_pointwise(0);
   return engine_.record(
       engine_.empty(tokens_ * out_width, dtype_), {input, use(weight)}, {input}, [=, this](Backward& pass) {
-        eager::Recorder& recorder = engine_.recorder;
+        emulation::Recorder& recorder = engine_.recorder;
         const StepId gathering =
-            splits_tokens ? start_collective(Action::all_gather, gather_buffer_, pass.saved(0)) : eager::kNoStep;
+            splits_tokens ? start_collective(Action::all_gather, gather_buffer_, pass.saved(0)) : emulation::kNoStep;
         recorder.launch_product(work);
         const Tensor term = engine_.empty(tokens_ * in_width, dtype_);
         pass.results[0] = splits_tokens ? engine_.empty(pass.elements_of(0), dtype_) : term;
@@ -129,7 +129,7 @@ Tensor StageModel::scatter(const Tensor& term) {
 Tensor StageModel::run_attention(const Operator& op, const Tensor& query, const Tensor& key,
                                  const Tensor& value) const {
   const AttentionShape& shape = op.attention;
-  const eager::AttentionCall call{rank_.strategy.micro_batch,
+  const emulation::AttentionCall call{rank_.strategy.micro_batch,
                                   rank_.job.workload.seq_len,
                                   shape.heads,
                                   shape.kv_heads,
@@ -139,31 +139,31 @@ Tensor StageModel::run_attention(const Operator& op, const Tensor& query, const 
   // Both libraries keep tokens outermost, so the output is copied on its way to the next product.
   if (rank_.strategy.attention == Attention::flash) {
     // nanotron joins K and V and puts the samples first, and counts each sample's start in every layer.
-    const Tensor own_value = eager::clone(value);
+    const Tensor own_value = emulation::clone(value);
     for (int copy = 0; copy < 2 && rank_.details.is_nanotron; ++copy)
       engine_.computed(key.elements + value.elements, dtype_);
     for (int count = 0; count < 6 && rank_.details.is_nanotron; ++count) engine_.recorder.launch_pointwise(0);
-    const Tensor output = eager::fused_attention(eager::AttentionKernel::flash, call, query, key, own_value, {});
-    return rank_.details.is_nanotron || call.samples > 1 ? eager::clone(output) : output;
+    const Tensor output = emulation::fused_attention(emulation::AttentionKernel::flash, call, query, key, own_value, {});
+    return rank_.details.is_nanotron || call.samples > 1 ? emulation::clone(output) : output;
   }
   const auto core = [call, key, value](const Tensor& queries) {
     const int64_t times = call.heads / call.kv_heads;
-    Tensor scores = eager::matmul(queries, eager::repeat(key, times), call.score_elements(), call.head_width);
-    scores = eager::saving_output(scores);  // scale, mask and softmax are one kernel
-    scores = eager::dropout(scores, call.dropout);
-    const Tensor output = eager::matmul(scores, eager::repeat(value, times), queries.elements, call.tokens);
-    return eager::clone(output);
+    Tensor scores = emulation::matmul(queries, emulation::repeat(key, times), call.score_elements(), call.head_width);
+    scores = emulation::saving_output(scores);  // scale, mask and softmax are one kernel
+    scores = emulation::dropout(scores, call.dropout);
+    const Tensor output = emulation::matmul(scores, emulation::repeat(value, times), queries.elements, call.tokens);
+    return emulation::clone(output);
   };
   if (!rank_.strategy.checkpointing_is_selective) return core(query);
   for (const Tensor& kept : {key, value}) kept.count_as(MemoryKind::activations);
-  return eager::checkpoint(query, core, {.is_reentrant = true});
+  return emulation::checkpoint(query, core, {.is_reentrant = true});
 }
 
 // The probabilities are saved in fp32, and become their own gradient. nanotron subtracts the maxima out of place.
 Tensor StageModel::run_loss(Tensor logits) const {
-  const eager::Scoped as_logits(engine_.modes.kind, MemoryKind::logits);
+  const emulation::Scoped as_logits(engine_.modes.kind, MemoryKind::logits);
   logits.count_as(MemoryKind::logits);
-  const Tensor wide = eager::to(logits, DType::fp32);
+  const Tensor wide = emulation::to(logits, DType::fp32);
   if (rank_.details.is_nanotron) logits = {};
   const Tensor probabilities = rank_.details.is_nanotron ? engine_.computed(wide.elements, DType::fp32) : wide;
   // The maximum, the subtraction, the exponential, the sum and the division; and three sums of a value for each token.
@@ -182,23 +182,23 @@ Tensor StageModel::run_operator(size_t index, const Operator& op, const Values& 
   const int64_t width = block.value_widths[op.outputs.front()];
   switch (op.kind) {
     case OperatorKind::embedding:
-      return eager::gather(use(weight_of(index, op)), tokens_ * width);
+      return emulation::gather(use(weight_of(index, op)), tokens_ * width);
     case OperatorKind::position_embedding:
-      return eager::add(x, eager::gather(use(weight_of(index, op)), x.elements));
+      return emulation::add(x, emulation::gather(use(weight_of(index, op)), x.elements));
     case OperatorKind::linear:
-      return eager::linear(x, use(weight_of(index, op)), {}, block.value_widths[op.inputs.front()], width);
+      return emulation::linear(x, use(weight_of(index, op)), {}, block.value_widths[op.inputs.front()], width);
     case OperatorKind::attention:
       return run_attention(op, x, values[op.inputs[1]], values[op.inputs[2]]);
     case OperatorKind::gated_activation:
-      return rank_.details.is_nanotron ? eager::mul(eager::saving_input(x), values[op.inputs[1]])
+      return rank_.details.is_nanotron ? emulation::mul(emulation::saving_input(x), values[op.inputs[1]])
                                        : fused(x, values[op.inputs[1]]);
     case OperatorKind::add:
-      return eager::add(x, values[op.inputs[1]]);
+      return emulation::add(x, values[op.inputs[1]]);
     case OperatorKind::dropout:
-      return eager::dropout(x, op.dropout);
+      return emulation::dropout(x, op.dropout);
     case OperatorKind::rope:
     case OperatorKind::scale:
-      return eager::mul_constant(x);
+      return emulation::mul_constant(x);
     case OperatorKind::scatter:
       return scatter(x);
     default:  // norms and activations
@@ -215,10 +215,10 @@ void StageModel::run_column_products(size_t index, const Operator& gather, Value
       values.back() = run_loss(std::move(product));
       return;
     }
-    SmallList<int64_t, eager::kMostOutputs> elements;
+    SmallList<int64_t, emulation::kMostOutputs> elements;
     for (const Operator* op : run) elements.push_back(tokens_ * block.value_widths[op->outputs.front()]);
-    const auto parts = run.size() == 1 ? SmallList<Tensor, eager::kMostOutputs>{product}
-                                       : eager::split(product, {elements.data(), elements.size()});
+    const auto parts = run.size() == 1 ? SmallList<Tensor, emulation::kMostOutputs>{product}
+                                       : emulation::split(product, {elements.data(), elements.size()});
     for (size_t part = 0; part < run.size(); ++part) values[run[part]->outputs.front()] = parts[part];
   }
 }
@@ -237,9 +237,9 @@ Tensor StageModel::run_block(size_t index, const Tensor& input) {
     if (op.kind == OperatorKind::gather) {
       run_column_products(index, op, values);
     } else if (op.kind == OperatorKind::split) {
-      SmallList<int64_t, eager::kMostOutputs> elements;
+      SmallList<int64_t, emulation::kMostOutputs> elements;
       for (const size_t value : op.outputs) elements.push_back(tokens_ * block.value_widths[value]);
-      const auto parts = eager::split(values[op.inputs.front()], {elements.data(), elements.size()});
+      const auto parts = emulation::split(values[op.inputs.front()], {elements.data(), elements.size()});
       for (size_t part = 0; part < parts.size(); ++part) values[op.outputs[part]] = parts[part];
     } else {
       values[op.outputs.front()] = run_operator(index, op, values);
@@ -258,7 +258,7 @@ Tensor StageModel::forward(Tensor input) {
     const auto run = [this, index](const Tensor& x) { return run_block(index, x); };
     const bool is_checkpointed = block.role == BlockRole::layer && !strategy.checkpointing_is_selective &&
                                  turns_[static_cast<size_t>(block.layer)] < strategy.checkpointed_layers;
-    input = is_checkpointed ? eager::checkpoint(input, run, {.is_reentrant = true}) : run(input);
+    input = is_checkpointed ? emulation::checkpoint(input, run, {.is_reentrant = true}) : run(input);
   }
   return input;
 }

@@ -11,12 +11,12 @@
 
 namespace headroom::megatron {
 
-using eager::Tensor;
+using emulation::Tensor;
 
 // A matrix. Products that share their input share one, as Q, K and V do.
 struct Weight {
   int64_t elements = 0;
-  eager::Leaf leaf;
+  emulation::Leaf leaf;
 };
 
 struct Rank {
@@ -25,7 +25,7 @@ struct Rank {
   const Details& details;
   const Model& model;  // split for the tensor group
   BlockRange blocks;
-  eager::Engine& engine;
+  emulation::Engine& engine;
 };
 
 class StageModel {
@@ -60,7 +60,7 @@ class StageModel {
   void use_gather_buffer(int64_t elements);
 
   const Rank& rank_;
-  eager::Engine& engine_;
+  emulation::Engine& engine_;
   int64_t tokens_;
   int64_t tensor_ranks_;
   DType dtype_;

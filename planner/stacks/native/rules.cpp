@@ -4,14 +4,16 @@
 
 #include <algorithm>
 
-#include "planner/stacks/hf/rules.h"
-
 namespace headroom::native {
 
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   strategy.partial_offload = choices.partial_offload;
   strategy = with_offloaded_layers(*job.model, strategy, offloaded_layers(*job.model, strategy));
-  if (strategy.tuning != Tuning::full) strategy.lora.targets = hf::lora_targets(job, strategy);
+  if (strategy.tuning != Tuning::full) {
+    std::string& targets = strategy.lora.targets;
+    if (split(targets, ',').empty()) targets = job.model->family == "gpt2" ? "c_attn" : "q_proj,v_proj";
+    check_lora_targets(*job.model, targets, linear_modules(*job.model));
+  }
   strategy.precision = choices.precision.value_or(native_precision(job.cluster, choices.optimizer));
   strategy.attention = choices.attention.value_or(native::best_attention(job, strategy));
 }

@@ -4,33 +4,33 @@
 namespace headroom::hf {
 namespace {
 
-using eager::AttentionCall;
-using eager::AttentionKernel;
+using emulation::AttentionCall;
+using emulation::AttentionKernel;
 
 // x * cos + rotate_half(x) * sin, on the leading part of each head.
 Tensor rotate(const Pass& pass, const Operator& rope, const Tensor& x) {
   const Behaviour& behaviour = pass.process.behaviour;
-  if (behaviour.fuses_kernels()) return eager::mul_constant(x);
+  if (behaviour.fuses_kernels()) return emulation::mul_constant(x);
   const int64_t rotated_elements = x.elements / rope.slice_width * rope.rotary_width;
   const bool is_partial = rotated_elements < x.elements;
-  const Tensor part = is_partial ? eager::slice(x, rotated_elements) : x;
-  const Tensor rest = is_partial ? eager::slice(x, x.elements - rotated_elements) : Tensor();
+  const Tensor part = is_partial ? emulation::slice(x, rotated_elements) : x;
+  const Tensor rest = is_partial ? emulation::slice(x, x.elements - rotated_elements) : Tensor();
 
-  Tensor result = eager::mul(part, pass.cosines);
-  const Tensor first_half = eager::slice(part, rotated_elements / 2);
-  Tensor turned = eager::slice(part, rotated_elements - first_half.elements);
-  turned = eager::mul_constant(turned);
-  turned = eager::cat(turned, first_half);
-  turned = eager::mul(turned, pass.sines);
-  result = eager::add(result, turned);
+  Tensor result = emulation::mul(part, pass.cosines);
+  const Tensor first_half = emulation::slice(part, rotated_elements / 2);
+  Tensor turned = emulation::slice(part, rotated_elements - first_half.elements);
+  turned = emulation::mul_constant(turned);
+  turned = emulation::cat(turned, first_half);
+  turned = emulation::mul(turned, pass.sines);
+  result = emulation::add(result, turned);
   turned = {};
-  if (is_partial) return eager::cat(result, rest);
-  return behaviour.dialect.concatenates_after_rope ? eager::clone(result) : result;
+  if (is_partial) return emulation::cat(result, rest);
+  return behaviour.dialect.concatenates_after_rope ? emulation::clone(result) : result;
 }
 
 // A batched product needs samples and heads as one dimension, which takes a copy unless the heads already lie so.
 Tensor batched(const Tensor& x, const AttentionCall& call, bool is_head_major) {
-  return call.samples > 1 && !is_head_major ? eager::clone(x) : x;
+  return call.samples > 1 && !is_head_major ? emulation::clone(x) : x;
 }
 
 struct Heads {
@@ -48,27 +48,27 @@ Attended eager_attention(const Pass& pass, const Operator& op, const AttentionCa
   Tensor scores;
   {
     const auto operand = [&](const Tensor& x, bool is_head_major) {
-      return batched(eager::lowered(dialect.has_fp32_scores ? eager::to(x, DType::fp32) : x), call, is_head_major);
+      return batched(emulation::lowered(dialect.has_fp32_scores ? emulation::to(x, DType::fp32) : x), call, is_head_major);
     };
     const Tensor query = operand(heads.query, heads.query_is_head_major);
     const Tensor key = operand(heads.key, heads.query_is_head_major || heads.keys_are_head_major);
-    scores = eager::matmul(query, key, call.score_elements(), call.head_width);
+    scores = emulation::matmul(query, key, call.score_elements(), call.head_width);
   }
-  scores = eager::mul_constant(scores);
+  scores = emulation::mul_constant(scores);
   if (op.softcap > 0) scores = run_softcap(std::move(scores));
-  scores = mask ? eager::add(scores, mask) : eager::mul_constant(scores);
-  if (!behaviour.reaches(dialect.clamped_scores_until)) scores = eager::maximum(scores);
+  scores = mask ? emulation::add(scores, mask) : emulation::mul_constant(scores);
+  if (!behaviour.reaches(dialect.clamped_scores_until)) scores = emulation::maximum(scores);
 
   const bool is_fp32 = behaviour.is_hf && behaviour.reaches(dialect.fp32_softmax_since);
-  Tensor probabilities = eager::softmax(scores, is_fp32 ? DType::fp32 : scores.dtype);
-  probabilities = eager::to(probabilities, dialect.has_fp32_scores ? heads.value.dtype : heads.query.dtype);
+  Tensor probabilities = emulation::softmax(scores, is_fp32 ? DType::fp32 : scores.dtype);
+  probabilities = emulation::to(probabilities, dialect.has_fp32_scores ? heads.value.dtype : heads.query.dtype);
   scores = {};
-  probabilities = eager::dropout(probabilities, op.dropout);
+  probabilities = emulation::dropout(probabilities, op.dropout);
 
-  Tensor output = batched(eager::lowered(heads.value), call, heads.keys_are_head_major);
-  output = eager::matmul(probabilities, output, heads.query.elements, call.tokens);
-  if (call.samples > 1) output = eager::transposed(output);
-  return {eager::clone(output), probabilities};
+  Tensor output = batched(emulation::lowered(heads.value), call, heads.keys_are_head_major);
+  output = emulation::matmul(probabilities, output, heads.query.elements, call.tokens);
+  if (call.samples > 1) output = emulation::transposed(output);
+  return {emulation::clone(output), probabilities};
 }
 
 // With padding, flash-attn packs the real tokens before its kernel and spreads them out again after it.
@@ -76,28 +76,28 @@ Tensor flash_attention(const Pass& pass, const AttentionCall& call, const Heads&
   const bool is_padded = pass.process.behaviour.is_on(Setting::padded);
   std::array inputs = {heads.query, heads.key, heads.value};
   for (Tensor& input : inputs) {
-    input = eager::to(input, call.dtype);
-    if (is_padded) input = eager::gather(input, input.elements);
+    input = emulation::to(input, call.dtype);
+    if (is_padded) input = emulation::gather(input, input.elements);
   }
-  const Tensor output = eager::fused_attention(AttentionKernel::flash, call, inputs[0], inputs[1], inputs[2], {});
-  return is_padded ? eager::gather(output, output.elements) : output;
+  const Tensor output = emulation::fused_attention(AttentionKernel::flash, call, inputs[0], inputs[1], inputs[2], {});
+  return is_padded ? emulation::gather(output, output.elements) : output;
 }
 
 Tensor sdpa(const Pass& pass, const AttentionCall& call, Heads heads, const Tensor& mask) {
   const Behaviour& behaviour = pass.process.behaviour;
   if (behaviour.has(Trait::always_makes_sdpa_inputs_contiguous)) {
-    if (!heads.query_is_head_major) heads.query = eager::clone(heads.query);
-    if (!heads.keys_are_head_major) heads.key = eager::clone(heads.key);
-    if (!heads.keys_are_head_major) heads.value = eager::clone(heads.value);
+    if (!heads.query_is_head_major) heads.query = emulation::clone(heads.query);
+    if (!heads.keys_are_head_major) heads.key = emulation::clone(heads.key);
+    if (!heads.keys_are_head_major) heads.value = emulation::clone(heads.value);
     heads.query_is_head_major = true;
   }
   const AttentionKernel kernel = behaviour.attention_kernel(call);
   const Tensor output =
-      eager::fused_attention(kernel, call, heads.query, heads.key, heads.value, call.has_mask ? mask : Tensor());
+      emulation::fused_attention(kernel, call, heads.query, heads.key, heads.value, call.has_mask ? mask : Tensor());
   // The flash kernels lay their output out as the queries are, and the projection needs it token by token.
   const bool is_head_major =
       kernel == AttentionKernel::math || (kernel != AttentionKernel::efficient && heads.query_is_head_major);
-  return is_head_major ? eager::clone(output) : output;
+  return is_head_major ? emulation::clone(output) : output;
 }
 
 }  // namespace
@@ -116,7 +116,7 @@ Attended run_attention(const Pass& pass, const Operator& op, const Operator* rop
   }
   if (pass.key_value_cache != nullptr) {
     for (Tensor* cached : {&heads.key, &heads.value}) {
-      if (behaviour.has(Trait::cache_copies_keys)) *cached = eager::clone(*cached);
+      if (behaviour.has(Trait::cache_copies_keys)) *cached = emulation::clone(*cached);
       cached->count_as(MemoryKind::activations);
       pass.key_value_cache->push_back(*cached);
     }
@@ -125,8 +125,8 @@ Attended run_attention(const Pass& pass, const Operator& op, const Operator* rop
 
   const std::array unrepeated = {heads.key, heads.value};
   if (const int64_t times = call.kv_heads / op.attention.kv_heads; times > 1) {
-    heads.key = eager::repeat(heads.key, times);
-    heads.value = eager::repeat(heads.value, times);
+    heads.key = emulation::repeat(heads.key, times);
+    heads.value = emulation::repeat(heads.value, times);
     heads.keys_are_head_major = true;
   }
   const Tensor& mask = op.attention.window_tokens > 0 ? pass.window_mask : pass.mask;

@@ -19,18 +19,18 @@ Tensor fused_experts(const Pass& pass, const Operator& op, const Module& module,
   return pass.call(module, x, [&] {
     // The rows' sources, their order, and the router's choices are each kept as int64.
     const Tensor indices = pass.process.engine.computed(routed * 3 * 8, DType::byte);
-    const Tensor sorted = eager::gather(x, routed * hidden, indices);
-    Tensor state = eager::matmul(sorted, pass.use(module.weight), routed * 2 * inner, hidden);
+    const Tensor sorted = emulation::gather(x, routed * hidden, indices);
+    Tensor state = emulation::matmul(sorted, pass.use(module.weight), routed * 2 * inner, hidden);
     {
-      const auto halves = eager::split(state, std::array{routed * inner, routed * inner});
+      const auto halves = emulation::split(state, std::array{routed * inner, routed * inner});
       state = gated(pass, op, halves[0], [&halves] { return halves[1]; });
     }
-    state = eager::matmul(state, pass.use(module.bias), routed * hidden, inner);
+    state = emulation::matmul(state, pass.use(module.bias), routed * hidden, inner);
     // index_copy_ puts the rows back in the tokens' order, and saves its source.
-    state = eager::saving_input(state);
-    state = eager::mul(state, shares);
-    state = eager::sum(state, x.elements);
-    return eager::to(state, x.dtype);
+    state = emulation::saving_input(state);
+    state = emulation::mul(state, shares);
+    state = emulation::sum(state, x.elements);
+    return emulation::to(state, x.dtype);
   });
 }
 
@@ -38,17 +38,17 @@ Tensor looped_experts(const Pass& pass, const Operator& op, const OperatorModule
                       const Tensor& shares) {
   Engine& engine = pass.process.engine;
   const int64_t routed = ceil_div(shares.elements, op.experts.count);
-  const Tensor cast_shares = eager::to(shares, x.dtype);
+  const Tensor cast_shares = emulation::to(shares, x.dtype);
   Tensor sum = engine.computed(x.elements, x.dtype);
   for (size_t first = 1; first < modules.size(); first += 3) {
-    const Tensor input = eager::gather(x, routed * modules[first].in_width);
+    const Tensor input = emulation::gather(x, routed * modules[first].in_width);
     Tensor state = run_linear(pass, modules[first], input);
     state = gated(pass, op, state, [&] { return run_linear(pass, modules[first + 1], input); });
     state = run_linear(pass, modules[first + 2], state);
-    state = eager::mul(state, eager::gather(cast_shares, routed));
-    state = eager::to(state, x.dtype);
+    state = emulation::mul(state, emulation::gather(cast_shares, routed));
+    state = emulation::to(state, x.dtype);
     // index_add_
-    sum = engine.record(sum, {sum, state}, {state}, [](eager::Backward& backward) {
+    sum = engine.record(sum, {sum, state}, {state}, [](emulation::Backward& backward) {
       backward.results = {backward.grad(), backward.engine.computed(backward.elements_of(1), backward.grad().dtype)};
     });
   }
@@ -60,10 +60,10 @@ Tensor looped_experts(const Pass& pass, const Operator& op, const OperatorModule
 Tensor run_experts(const Pass& pass, const Operator& op, const OperatorModules& modules, const Tensor& x) {
   Tensor shares = run_linear(pass, modules[0], x);
   const DType router_dtype = shares.dtype;
-  shares = eager::softmax(shares, DType::fp32);
-  shares = eager::gather(shares, pass.tokens() * op.experts.per_token);
-  shares = eager::saving_input(shares);
-  if (!pass.process.behaviour.dialect.has_mixtral_experts) shares = eager::to(shares, router_dtype);
+  shares = emulation::softmax(shares, DType::fp32);
+  shares = emulation::gather(shares, pass.tokens() * op.experts.per_token);
+  shares = emulation::saving_input(shares);
+  if (!pass.process.behaviour.dialect.has_mixtral_experts) shares = emulation::to(shares, router_dtype);
   return pass.process.behaviour.has(Trait::is_version_5) ? fused_experts(pass, op, modules[1].base, x, shares)
                                                          : looped_experts(pass, op, modules, x, shares);
 }

@@ -54,13 +54,13 @@ class BlockRun {
   }
 
   Tensor look_up(const Module& module, int64_t elements) const {
-    return pass_.call(module, {}, [&] { return eager::gather(pass_.use(module.weight), elements); });
+    return pass_.call(module, {}, [&] { return emulation::gather(pass_.use(module.weight), elements); });
   }
 
   void split(const Operator& op) {
-    SmallList<int64_t, eager::kMostOutputs> elements;
+    SmallList<int64_t, emulation::kMostOutputs> elements;
     for (const size_t output : op.outputs) elements.push_back(pass_.tokens() * block_.value_widths[output]);
-    const auto parts = eager::split(values_[op.inputs[0]], {elements.data(), elements.size()});
+    const auto parts = emulation::split(values_[op.inputs[0]], {elements.data(), elements.size()});
     for (size_t part = 0; part < parts.size(); ++part) values_[op.outputs[part]] = parts[part];
   }
 
@@ -77,7 +77,7 @@ class BlockRun {
       case OperatorKind::embedding:
         return look_up(modules[0].base, pass_.tokens() * block_.value_widths[op.outputs[0]]);
       case OperatorKind::position_embedding:
-        return eager::add(x, look_up(modules[0].base, x.elements / pass_.samples));
+        return emulation::add(x, look_up(modules[0].base, x.elements / pass_.samples));
       case OperatorKind::rms_norm:
       case OperatorKind::layer_norm:
         return run_norm(pass_, op, modules[0].base, x);
@@ -99,11 +99,11 @@ class BlockRun {
         return run_gate(pass_, is_ready ? x : run_activation(pass_, op, x), values_[op.inputs[1]]);
       }
       case OperatorKind::add:
-        return eager::add(x, values_[op.inputs[1]]);
+        return emulation::add(x, values_[op.inputs[1]]);
       case OperatorKind::dropout:
-        return eager::dropout(x, op.dropout);
+        return emulation::dropout(x, op.dropout);
       case OperatorKind::scale:
-        return eager::mul_constant(x);
+        return emulation::mul_constant(x);
       case OperatorKind::experts:
         return run_experts(pass_, op, modules, x);
       case OperatorKind::gather:
@@ -165,14 +165,14 @@ Tensor run_layer(Pass pass, size_t block, const Tensor& input) {
   if (process.job.model->blocks[block].layer >= process.strategy.checkpointed_layers) return layer(input);
   const bool is_selective = process.strategy.checkpointing_is_selective;
   const bool is_reentrant = process.behaviour.is_on(Setting::use_reentrant) && !is_selective;
-  return eager::checkpoint(input, layer,
+  return emulation::checkpoint(input, layer,
                            {is_reentrant, is_selective, is_reentrant ? pass.wrapper.leaked_inputs() : nullptr});
 }
 
 // enable_input_require_grads: checkpointing needs a path for gradients through frozen layers.
 Tensor requiring_gradient(const Tensor& x) {
-  eager::Leaf source;
-  Tensor output = x.engine->record(x, {{.engine = x.engine, .producer = &source}}, {x}, [](eager::Backward&) {});
+  emulation::Leaf source;
+  Tensor output = x.engine->record(x, {{.engine = x.engine, .producer = &source}}, {x}, [](emulation::Backward&) {});
   if (output.producer != nullptr) output.producer->inputs[0].node = nullptr;
   return output;
 }

@@ -8,7 +8,7 @@ Tensor plain_linear(const Pass& pass, const Module& module, const Tensor& x, int
   return pass.call(module, x, [&] {
     Tensor weight = pass.use(module.weight);
     weight.storage = pass.wrapper.saved_with(*module.weight).storage;
-    return eager::linear(x, weight, pass.use(module.bias), in_width, out_width);
+    return emulation::linear(x, weight, pass.use(module.bias), in_width, out_width);
   });
 }
 
@@ -16,18 +16,18 @@ Tensor plain_linear(const Pass& pass, const Module& module, const Tensor& x, int
 Tensor quantized_linear(const Pass& pass, const LinearModule& module, const Tensor& x) {
   return pass.call(module.base, x, [&] {
     Engine& engine = pass.process.engine;
-    const Tensor input = eager::to(x, pass.process.strategy.compute_dtype());
+    const Tensor input = emulation::to(x, pass.process.strategy.compute_dtype());
     const int64_t values = module.base.weight->quantized_values;
     const int64_t tokens = x.elements / module.in_width;
     const auto multiply = [&engine, values, tokens, dtype = input.dtype](int64_t width) {
       const Tensor dequantized = engine.computed(values, dtype);
-      engine.recorder.launch_product(eager::linear_product(engine, tokens, values / width, width, dtype));
+      engine.recorder.launch_product(emulation::linear_product(engine, tokens, values / width, width, dtype));
       return engine.empty(tokens * width, dtype);
     };
     const Tensor output = engine.record(
         multiply(module.out_width), {input}, {},
-        [multiply, width = module.in_width](eager::Backward& backward) { backward.results[0] = multiply(width); });
-    return eager::to(output, x.dtype);
+        [multiply, width = module.in_width](emulation::Backward& backward) { backward.results[0] = multiply(width); });
+    return emulation::to(output, x.dtype);
   });
 }
 
@@ -50,17 +50,17 @@ Tensor run_linear(const Pass& pass, const LinearModule& module, const Tensor& x)
   const Lora& lora = pass.process.strategy.lora;
   const DType result_dtype = result.dtype;
   const bool is_peft_4_bit = is_quantized && pass.process.behaviour.is_hf;
-  if (is_peft_4_bit) result = eager::clone(result);
+  if (is_peft_4_bit) result = emulation::clone(result);
   const bool leaves_cast_to_autocast = is_peft_4_bit && pass.process.engine.modes.autocast;
-  const Tensor input = leaves_cast_to_autocast ? x : eager::to(x, module.adapter_in.weight->dtype);
+  const Tensor input = leaves_cast_to_autocast ? x : emulation::to(x, module.adapter_in.weight->dtype);
 
-  Tensor change = eager::dropout(input, lora.dropout);
+  Tensor change = emulation::dropout(input, lora.dropout);
   change = plain_linear(pass, module.adapter_in, change, module.in_width, lora.rank);
   change = plain_linear(pass, module.adapter_out, change, lora.rank, module.out_width);
-  change = eager::mul_constant(change);
-  result = eager::add(result, change);
+  change = emulation::mul_constant(change);
+  result = emulation::add(result, change);
   change = {};
-  return eager::to(result, result_dtype);
+  return emulation::to(result, result_dtype);
 }
 
 }  // namespace headroom::hf

@@ -7,7 +7,7 @@
 namespace headroom::hf {
 namespace {
 
-using eager::Backward;
+using emulation::Backward;
 
 // torchtune's CEWithChunkedOutputLoss.
 constexpr int64_t kLeanLossChunks = 8;
@@ -36,15 +36,15 @@ ModelOutput transformers_loss(const Pass& pass, Tensor logits) {
   if (behaviour.is_on(Setting::compiled)) return {compiled_loss(logits), logits};
   const int64_t vocabulary = pass.process.job.model->vocabulary;
   const bool is_raised = behaviour.is_on(Setting::upcast_logits);
-  const Tensor raised = is_raised ? eager::to(logits, DType::fp32) : logits;
+  const Tensor raised = is_raised ? emulation::to(logits, DType::fp32) : logits;
   if (!behaviour.has(Trait::keeps_16_bit_logits)) logits = raised;
-  if (behaviour.has(Trait::shifts_labels)) return {eager::cross_entropy(raised, vocabulary), logits};
+  if (behaviour.has(Trait::shifts_labels)) return {emulation::cross_entropy(raised, vocabulary), logits};
 
   // Leaving out each sample's last position takes a copy, unless there is only one sample.
   const int64_t length = pass.process.job.workload.seq_len;
-  Tensor shifted = eager::slice(raised, raised.elements / length * (length - 1));
-  if (pass.samples > 1) shifted = eager::clone(shifted);
-  return {eager::cross_entropy(shifted, vocabulary), logits};
+  Tensor shifted = emulation::slice(raised, raised.elements / length * (length - 1));
+  if (pass.samples > 1) shifted = emulation::clone(shifted);
+  return {emulation::cross_entropy(shifted, vocabulary), logits};
 }
 
 // Every chunk's logits are made first, and each is raised to fp32 in its turn.
@@ -52,7 +52,7 @@ Tensor lean_loss(const Pass& pass, const Operator& op, const LinearModule& head,
   const Behaviour& behaviour = pass.process.behaviour;
   std::vector<Tensor> logits;
   for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-    const Tensor part = chunks == 1 ? x : eager::slice(x, ceil_div(pass.tokens(), chunks) * head.in_width);
+    const Tensor part = chunks == 1 ? x : emulation::slice(x, ceil_div(pass.tokens(), chunks) * head.in_width);
     logits.push_back(project(pass, op, head, part));
   }
   const Scoped as_logits(pass.process.engine.modes.kind, MemoryKind::logits);
@@ -62,9 +62,9 @@ Tensor lean_loss(const Pass& pass, const Operator& op, const LinearModule& head,
     const Tensor loss =
         behaviour.is_on(Setting::compiled) && chunks > 1
             ? compiled_loss(part)
-            : eager::cross_entropy(behaviour.is_on(Setting::upcast_logits) ? eager::to(part, DType::fp32) : part,
+            : emulation::cross_entropy(behaviour.is_on(Setting::upcast_logits) ? emulation::to(part, DType::fp32) : part,
                                    head.out_width);
-    sum = sum ? eager::add(sum, loss) : loss;
+    sum = sum ? emulation::add(sum, loss) : loss;
   }
   return sum;
 }
@@ -77,12 +77,12 @@ Tensor checkpointed_loss(const Pass& pass, const Operator& op, const LinearModul
   const auto chunk_loss = [pass, &op, &head](const Tensor& part) {
     const Tensor logits = project(pass, op, head, part);
     const Scoped as_logits(pass.process.engine.modes.kind, MemoryKind::logits);
-    return eager::cross_entropy(eager::to(logits, DType::fp32), head.out_width);
+    return emulation::cross_entropy(emulation::to(logits, DType::fp32), head.out_width);
   };
   Tensor sum;
   for (int64_t chunk = 0; chunk < std::min(kMostChunks, ceil_div(pass.tokens(), chunk_tokens)); ++chunk) {
-    const Tensor loss = eager::checkpoint(eager::slice(x, chunk_tokens * head.in_width), chunk_loss, {});
-    sum = sum ? eager::add(sum, loss) : loss;
+    const Tensor loss = emulation::checkpoint(emulation::slice(x, chunk_tokens * head.in_width), chunk_loss, {});
+    sum = sum ? emulation::add(sum, loss) : loss;
   }
   return sum;
 }
@@ -95,7 +95,7 @@ Tensor fused_loss(const Pass& pass, const LinearModule& head, const Tensor& x) {
     const DType dtype = engine.modes.autocast.value_or(x.dtype);
     const Tensor weight_gradient = weight.requires_grad() ? engine.computed(weight.elements, weight.dtype) : Tensor();
     const Tensor input_gradient = engine.computed(x.elements, x.dtype);
-    const Tensor cast_weight = eager::lowered(weight);
+    const Tensor cast_weight = emulation::lowered(weight);
 
     // A chunk's logits are about as large as the input. The last chunk's are still alive while the next's are made.
     const auto chunk_tokens = static_cast<int64_t>(
@@ -107,7 +107,7 @@ Tensor fused_loss(const Pass& pass, const LinearModule& head, const Tensor& x) {
     const int64_t tokens = chunk_elements / head.out_width;
     const double count = static_cast<double>(pass.tokens()) / static_cast<double>(tokens);
     const double products = count * (weight.requires_grad() ? 3 : 2);
-    const eager::Product product = eager::linear_product(engine, tokens, head.in_width, head.out_width, dtype);
+    const emulation::Product product = emulation::linear_product(engine, tokens, head.in_width, head.out_width, dtype);
     engine.recorder.launch_product({products * product.flops, products * product.elements, dtype});
     const int64_t summed_bytes = weight_gradient ? weight_gradient.bytes() : 0;
     engine.recorder.add_traffic(3 * count * static_cast<double>(chunks[0].bytes() + summed_bytes), products + count);

@@ -4,7 +4,7 @@
 namespace headroom::hf {
 namespace {
 
-using eager::Backward;
+using emulation::Backward;
 
 Tensor fused_norm(const Tensor& x, const Tensor& weight, int64_t rows) {
   Engine& engine = *x.engine;
@@ -13,33 +13,33 @@ Tensor fused_norm(const Tensor& x, const Tensor& weight, int64_t rows) {
 }
 
 Tensor rms_norm(const Behaviour& behaviour, const Tensor& x, const Tensor& weight, int64_t rows) {
-  Tensor normed = eager::to(x, DType::fp32);
-  Tensor scale = eager::pow(normed);
+  Tensor normed = emulation::to(x, DType::fp32);
+  Tensor scale = emulation::pow(normed);
   const bool multiplies_in_fp32 = behaviour.has(Trait::norm_multiplies_in_fp32);
   if (!multiplies_in_fp32) normed = x;
-  scale = eager::mean(scale, rows);
-  scale = eager::add_constant(scale);
-  scale = eager::saving_output(scale);
-  normed = eager::mul(normed, scale);
+  scale = emulation::mean(scale, rows);
+  scale = emulation::add_constant(scale);
+  scale = emulation::saving_output(scale);
+  normed = emulation::mul(normed, scale);
   if (!behaviour.dialect.has_gemma_norm)
-    return eager::mul(weight, eager::to(normed, multiplies_in_fp32 ? x.dtype : weight.dtype));
+    return emulation::mul(weight, emulation::to(normed, multiplies_in_fp32 ? x.dtype : weight.dtype));
 
-  scale = eager::to(weight, DType::fp32);
-  scale = eager::add_constant(scale);
-  normed = eager::mul(normed, scale);
-  return eager::to(normed, x.dtype);
+  scale = emulation::to(weight, DType::fp32);
+  scale = emulation::add_constant(scale);
+  normed = emulation::mul(normed, scale);
+  return emulation::to(normed, x.dtype);
 }
 
 // 0.5 * x * (1 + tanh(c * (x + k * pow(x, 3))))
 Tensor composed_gelu(const Tensor& x) {
-  const Tensor half = eager::mul_constant(x);
-  Tensor factor = eager::pow(x);
-  factor = eager::mul_constant(factor);
-  factor = eager::add(x, factor);
-  factor = eager::mul_constant(factor);
-  factor = eager::saving_output(factor);
-  factor = eager::add_constant(factor);
-  return eager::mul(half, factor);
+  const Tensor half = emulation::mul_constant(x);
+  Tensor factor = emulation::pow(x);
+  factor = emulation::mul_constant(factor);
+  factor = emulation::add(x, factor);
+  factor = emulation::mul_constant(factor);
+  factor = emulation::saving_output(factor);
+  factor = emulation::add_constant(factor);
+  return emulation::mul(half, factor);
 }
 
 // BLOOM's own autograd function saves only its input. Each direction is a long expression, with this many of its
@@ -60,7 +60,7 @@ Tensor run_norm(const Pass& pass, const Operator& op, const Module& module, cons
   return pass.call(module, x, [&] {
     const int64_t rows = x.elements / op.slice_width;
     const Tensor weight = pass.use(module.weight);
-    if (op.kind == OperatorKind::layer_norm) return eager::layer_norm(x, weight, pass.use(module.bias), rows);
+    if (op.kind == OperatorKind::layer_norm) return emulation::layer_norm(x, weight, pass.use(module.bias), rows);
     const Behaviour& behaviour = pass.process.behaviour;
     return behaviour.fuses_kernels() ? fused_norm(x, weight, rows) : rms_norm(behaviour, x, weight, rows);
   });
@@ -69,16 +69,16 @@ Tensor run_norm(const Pass& pass, const Operator& op, const Module& module, cons
 Tensor run_activation(const Pass& pass, const Operator& op, const Tensor& x) {
   return pass.call({}, x, [&] {
     const Behaviour& behaviour = pass.process.behaviour;
-    if (op.activation == Activation::relu) return eager::saving_output(x);
-    if (!behaviour.is_hf || behaviour.is_on(Setting::compiled)) return eager::saving_input(x);
+    if (op.activation == Activation::relu) return emulation::saving_output(x);
+    if (!behaviour.is_hf || behaviour.is_on(Setting::compiled)) return emulation::saving_input(x);
     if (behaviour.dialect.has_scripted_gelu) return scripted_gelu(x);
-    return op.activation == Activation::gelu_tanh_composed ? composed_gelu(x) : eager::saving_input(x);
+    return op.activation == Activation::gelu_tanh_composed ? composed_gelu(x) : emulation::saving_input(x);
   });
 }
 
 Tensor run_gate(const Pass& pass, const Tensor& gate, const Tensor& up) {
   const Behaviour& behaviour = pass.process.behaviour;
-  if (!behaviour.fuses_kernels()) return eager::mul(gate, up);
+  if (!behaviour.fuses_kernels()) return emulation::mul(gate, up);
   // Both write the gradients over what they saved.
   return gate.engine->record(
       gate.engine->computed(gate.elements, gate.dtype), {gate, up}, {gate, up}, [](Backward& backward) {
@@ -88,9 +88,9 @@ Tensor run_gate(const Pass& pass, const Tensor& gate, const Tensor& up) {
 }
 
 Tensor run_softcap(Tensor x) {
-  x = eager::mul_constant(x);
-  x = eager::saving_output(x);
-  return eager::mul_constant(x);
+  x = emulation::mul_constant(x);
+  x = emulation::saving_output(x);
+  return emulation::mul_constant(x);
 }
 
 }  // namespace headroom::hf

@@ -56,7 +56,7 @@ void Fsdp::begin_micro_batch(bool is_last) {
   is_last_ = is_last;
   synchronizes_ = is_last || !behaviour_.is_on(Setting::fsdp_no_sync);
   finished_units_.clear();
-  earlier_compute_ = eager::kNoStep;
+  earlier_compute_ = emulation::kNoStep;
 }
 
 // The host issues a gather while the GPU is still on the unit before.
@@ -67,7 +67,7 @@ Tensor Fsdp::make_gather_input(const Unit& unit) {
 }
 
 StepId Fsdp::start_all_gather(const Unit& unit) {
-  eager::Recorder& recorder = engine_.recorder;
+  emulation::Recorder& recorder = engine_.recorder;
   StepId step = earlier_compute_;
   if (offloads_) step = recorder.start(Action::copy, Lane::to_device, unit.whole_bytes / shard_ranks_, {}, step);
   return recorder.start(Action::all_gather, Lane::network, unit.whole_bytes, MeshAxis::shard, step);
@@ -77,7 +77,7 @@ void Fsdp::gather(size_t index, bool is_forward) {
   Unit& unit = units_[index];
   start_gather(unit);
   earlier_compute_ = engine_.recorder.close_step();
-  engine_.recorder.wait_for(std::exchange(unit.gather, eager::kNoStep));
+  engine_.recorder.wait_for(std::exchange(unit.gather, emulation::kNoStep));
   finish_gather(unit, is_forward);
 
   const auto prefetch = static_cast<FsdpPrefetch>(behaviour_.value(Setting::fsdp_prefetch));
@@ -88,7 +88,7 @@ void Fsdp::gather(size_t index, bool is_forward) {
   // The backward pass meets the units in the reverse of the order in which they finished.
   const auto position = std::ranges::find(finished_units_, index);
   if (prefetch != FsdpPrefetch::none && position != finished_units_.begin()) start_gather(units_[*(position - 1)]);
-  if (prefetch == FsdpPrefetch::none) earlier_compute_ = eager::kNoStep;
+  if (prefetch == FsdpPrefetch::none) earlier_compute_ = emulation::kNoStep;
 }
 
 void Fsdp::enter_block(size_t block) {
@@ -115,7 +115,7 @@ void Fsdp::after_backward(Unit& unit) {
   if (unit.trainable_elements == 0 || !synchronizes_) return;
 
   Tensor share = reduce(unit);
-  eager::Recorder& recorder = engine_.recorder;
+  emulation::Recorder& recorder = engine_.recorder;
   const int64_t bytes = unit.trainable_elements * bytes_of(reduce_dtype_);
   last_reduction_ = recorder.start(Action::reduce_scatter, Lane::network, bytes, MeshAxis::shard);
   if (shard_ranks_ < process_.ranks())
@@ -139,7 +139,7 @@ void Fsdp::after_backward(Unit& unit) {
 }
 
 void Fsdp::end_backward() {
-  engine_.recorder.wait_for(std::exchange(last_reduction_, eager::kNoStep));
+  engine_.recorder.wait_for(std::exchange(last_reduction_, emulation::kNoStep));
   offloaded_gradients_.clear();
 }
 

@@ -31,7 +31,7 @@ class Fsdp : public Wrapper {
 
     std::vector<Tensor> whole;
     Tensor arriving;  // FSDP2's flat buffer
-    StepId gather = eager::kNoStep;
+    StepId gather = emulation::kNoStep;
     Tensor unreduced_gradient;
     Tensor gradient_shard;
   };
@@ -70,8 +70,8 @@ class Fsdp : public Wrapper {
   std::vector<Tensor> offloaded_gradients_;
   bool synchronizes_ = true;
   bool is_last_ = true;
-  StepId earlier_compute_ = eager::kNoStep;
-  StepId last_reduction_ = eager::kNoStep;
+  StepId earlier_compute_ = emulation::kNoStep;
+  StepId last_reduction_ = emulation::kNoStep;
 };
 
 }  // namespace headroom::hf

@@ -94,7 +94,7 @@ class Fsdp1 final : public Fsdp {
     return engine_.empty_on(Stream::reduce, whole.elements / shard_ranks_, reduce_dtype_, MemoryKind::gradients);
   }
 
-  std::deque<eager::Mark> unfinished_frees_;
+  std::deque<emulation::Mark> unfinished_frees_;
   std::vector<Tensor> leaked_;
 };
 

@@ -151,7 +151,7 @@ class Replicated final : public Wrapper {
   bool rebuilds_buckets_ = false;
   bool has_reduced_ = false;
   int64_t unreduced_bytes_ = 0;
-  StepId last_reduction_ = eager::kNoStep;
+  StepId last_reduction_ = emulation::kNoStep;
 };
 
 }  // namespace

@@ -87,7 +87,7 @@ class Zero1Or2 final : public Wrapper {
       if (offloads_ && !behaviour_.has(Trait::stages_updates_on_host))
         engine_.empty(master.elements, DType::fp32, MemoryKind::staging);
     }
-    eager::Recorder& recorder = engine_.recorder;
+    emulation::Recorder& recorder = engine_.recorder;
     if (offloads_) {
       // Older versions send the fp32 master itself, which is not pinned, and cast it on the GPU.
       const int64_t bytes = behaviour_.has(Trait::stages_updates_on_host) ? process_.host_link_bytes(partition_bytes)
@@ -201,12 +201,12 @@ class Zero1Or2 final : public Wrapper {
   // A bucket lies in one partition or a few, and the next reduction waits for their owners, so the ranks take turns.
   // A sum over micro-batches comes to the GPU and goes back in 16 bits, and the last goes to the host in fp32.
   void copy_bucket_to_host() {
-    eager::Recorder& recorder = engine_.recorder;
+    emulation::Recorder& recorder = engine_.recorder;
     const int64_t owners = ceil_div(bucket_elements_ * partitions_, process_.weights.trainable_elements());
     const int64_t sum_bytes = process_.strategy.grad_accum > 1 ? 2 * bytes_of(dtype_) : 0;
     const int64_t bytes = process_.host_link_bytes(bucket_elements_ / owners * (sum_bytes + (is_last_ ? 4 : 0)));
     last_reduction_ = recorder.start(Action::copy, Lane::to_host, bytes, {},
-                                     overlaps_ && process_.ranks() > 1 ? last_reduction_ : eager::kNoStep);
+                                     overlaps_ && process_.ranks() > 1 ? last_reduction_ : emulation::kNoStep);
     recorder.cost_of(last_reduction_).is_in_turns = owners < partitions_;
     if (!overlaps_) recorder.wait_for(last_reduction_);
   }
@@ -245,7 +245,7 @@ class Zero1Or2 final : public Wrapper {
   std::vector<Tensor> averaged_;
   std::map<size_t, Tensor> accumulated_;
   bool is_last_ = false;
-  StepId last_reduction_ = eager::kNoStep;
+  StepId last_reduction_ = emulation::kNoStep;
 };
 
 }  // namespace

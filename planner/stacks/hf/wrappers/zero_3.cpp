@@ -215,7 +215,7 @@ class Zero3 final : public Wrapper {
 
   void reduce() {
     if (in_bucket_.empty()) return;
-    eager::Recorder& recorder = engine_.recorder;
+    emulation::Recorder& recorder = engine_.recorder;
     if (unfinished_reductions_.size() > kMostUnfinishedReductions) {
       recorder.synchronize(unfinished_reductions_.front());
       unfinished_reductions_.pop_front();
@@ -229,7 +229,7 @@ class Zero3 final : public Wrapper {
     // Into the bucket, interleaved, divided by the ranks, and this rank's share into its partition.
     const double passes = 2 + (is_copied ? 2 : 0) + 2 + (3 / static_cast<double>(process_.ranks()));
     recorder.add_traffic(passes * static_cast<double>(bytes), 2 * static_cast<double>(in_bucket_.size()));
-    StepId reduction = eager::kNoStep;
+    StepId reduction = emulation::kNoStep;
     if (process_.ranks() > 1)
       last_reduction_ = reduction = recorder.start(Action::reduce_scatter, Lane::network, bytes);
     if (offload_.optimizer) {
@@ -247,7 +247,7 @@ class Zero3 final : public Wrapper {
   }
 
   void price_checks_and_swaps() {
-    eager::Recorder& recorder = engine_.recorder;
+    emulation::Recorder& recorder = engine_.recorder;
     // abs, the comparison with infinity, isnan, and a reduction of each mask.
     const int64_t check_bytes = dtype_ == DType::fp16 ? 12 * shard_elements_ : 0;
     if (!offload_.optimizer) {
@@ -287,8 +287,8 @@ class Zero3 final : public Wrapper {
   std::vector<Tensor> kept_;
   std::vector<Weight*> in_bucket_;
   int64_t bucket_elements_ = 0;
-  std::deque<eager::Mark> unfinished_reductions_;
-  StepId last_reduction_ = eager::kNoStep;
+  std::deque<emulation::Mark> unfinished_reductions_;
+  StepId last_reduction_ = emulation::kNoStep;
   bool is_last_ = false;
 };
 

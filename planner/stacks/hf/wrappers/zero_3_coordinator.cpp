@@ -42,7 +42,7 @@ void Coordinator::start_gather(std::vector<Weight*> weights, StepId after) {
     live_elements_ += weight->elements;
     states_[weight->index].fetch = std::ssize(fetches_);
   }
-  eager::Recorder& recorder = engine_.recorder;
+  emulation::Recorder& recorder = engine_.recorder;
   if (ranks > 1 || process_.strategy.offload.params)
     recorder.add_interpreter_seconds(kMovedTensorSeconds * static_cast<double>(weights.size()));
   Fetch fetch{.weights = std::move(weights), .step = after};
@@ -89,7 +89,7 @@ void Coordinator::fetch(const Module& module) {
   for (Weight* weight : weights) {
     if (is_absent(*weight)) absent.push_back(weight);
   }
-  start_gather(std::move(absent), eager::kNoStep);
+  start_gather(std::move(absent), emulation::kNoStep);
   for (const Weight* weight : weights) {
     if (states_[weight->index].fetch >= 0) finish_gather(states_[weight->index].fetch);
     states_[weight->index].arrived_in = {};
@@ -122,7 +122,7 @@ void Coordinator::prefetch() {
     chosen.push_back(weight);
     room_elements -= weight->elements;
   }
-  start_gather(std::move(chosen), eager::kNoStep);
+  start_gather(std::move(chosen), emulation::kNoStep);
 }
 
 bool Coordinator::is_needed_soon(const Weight& weight) const {

@@ -30,7 +30,7 @@ class Coordinator {
   struct Fetch {
     std::vector<Weight*> weights;
     Tensor flat;
-    StepId step = eager::kNoStep;
+    StepId step = emulation::kNoStep;
   };
   struct Use {
     Weight* weight = nullptr;

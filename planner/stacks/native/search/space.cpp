@@ -129,17 +129,6 @@ std::vector<ActivationLevel> activation_level_options(const Model& model, const 
 
 }  // namespace
 
-std::vector<int64_t> micro_batch_options(const Job& job, const Degrees& degrees) {
-  const int64_t samples = samples_per_rank(job, degrees);
-  std::vector<int64_t> options;
-  for (int64_t steps = samples; steps > 0; steps = ceil_div(samples, options.back()) - 1) {
-    const int64_t micro_batch = ceil_div(samples, steps);
-    if (micro_batch * job.workload.seq_len > kMostMicroBatchTokens) break;
-    options.push_back(micro_batch);
-  }
-  return options;
-}
-
 Space::Space(const Job& job, const Choices& choices, Grain grain)
     : model(*job.model),
       base(with_defaults(job, choices)),

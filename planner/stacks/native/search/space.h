@@ -4,18 +4,9 @@
 
 #include <vector>
 
-#include "planner/job/choices.h"
+#include "planner/search/search.h"
 
 namespace headroom {
-
-template <typename Value>
-std::vector<Value> fixed_or(const std::optional<Value>& fixed, const std::vector<Value>& options) {
-  if (fixed) return std::vector<Value>(1, *fixed);
-  return options;
-}
-
-// For each number of accumulation steps, the smallest micro-batch that needs no more; smallest first.
-std::vector<int64_t> micro_batch_options(const Job& job, const Degrees& degrees);
 
 // A coarse space has a few of each list's items, so that many degrees can each be searched.
 enum class Grain : uint8_t { fine, coarse };

@@ -1,11 +1,9 @@
-// What differs between versions of the libraries, and between families' code in transformers. Read in their sources.
+// What differs between versions of the libraries, as their sources show it.
 #pragma once
-
-#include <string_view>
 
 #include "planner/job/settings.h"
 
-namespace headroom::hf {
+namespace headroom::emulation {
 
 inline constexpr int64_t kNewestTorch = version(2, 16, 0);
 inline constexpr int64_t kNewestTransformers = version(5, 27, 1);
@@ -59,30 +57,6 @@ struct Versions {
   bool have(Trait trait) const;
 };
 
-// Each `since` or `until` is a version of transformers.
-struct Dialect {
-  std::string_view family;
-  std::string_view lora_targets;  // peft's default
-  int64_t since = 0;
-  int64_t sdpa_since = 0;
-  int64_t sdpa_until = kNever;
-  int64_t flash_since = 0;
-  int64_t fp32_logits_since = 0;
-  int64_t fp32_softmax_since = 0;
-  int64_t clamped_scores_until = 0;
-  int64_t causal_buffer_until = 0;  // a boolean triangle in each layer
-  int64_t rope_buffer_until = 0;    // cosines and sines for every position, in each layer
-  int64_t rope_tables = 1;          // Gemma 3's windowed layers have their own
-  bool has_fp32_scores = false;
-  bool has_gemma_norm = false;
-  bool has_scripted_gelu = false;
-  bool concatenates_after_rope = false;
-  bool flash_always_groups_keys = false;
-  bool has_conv1d = false;           // in place of its layers' Linear
-  bool has_mixtral_experts = false;  // named w1 to w3, with the router's shares left in fp32
-};
+Versions versions_of(const Settings& settings);
 
-// Llama's, for a family that has none of its own.
-const Dialect& dialect_of(std::string_view family);
-
-}  // namespace headroom::hf
+}  // namespace headroom::emulation

@@ -1,0 +1,40 @@
+// What differs between the families' code in transformers, as its source shows it.
+#pragma once
+
+#include <string_view>
+
+#include "planner/stacks/emulation/versions.h"
+
+namespace headroom::hf {
+
+using emulation::kNever;
+using emulation::Trait;
+using emulation::Versions;
+
+// Each `since` or `until` is a version of transformers.
+struct Dialect {
+  std::string_view family;
+  std::string_view lora_targets;  // peft's default
+  int64_t since = 0;
+  int64_t sdpa_since = 0;
+  int64_t sdpa_until = kNever;
+  int64_t flash_since = 0;
+  int64_t fp32_logits_since = 0;
+  int64_t fp32_softmax_since = 0;
+  int64_t clamped_scores_until = 0;
+  int64_t causal_buffer_until = 0;  // a boolean triangle in each layer
+  int64_t rope_buffer_until = 0;    // cosines and sines for every position, in each layer
+  int64_t rope_tables = 1;          // Gemma 3's windowed layers have their own
+  bool has_fp32_scores = false;
+  bool has_gemma_norm = false;
+  bool has_scripted_gelu = false;
+  bool concatenates_after_rope = false;
+  bool flash_always_groups_keys = false;
+  bool has_conv1d = false;           // in place of its layers' Linear
+  bool has_mixtral_experts = false;  // named w1 to w3, with the router's shares left in fp32
+};
+
+// Llama's, for a family that has none of its own.
+const Dialect& dialect_of(std::string_view family);
+
+}  // namespace headroom::hf
