@@ -48,7 +48,7 @@ add_layer(data USES support PRIVATE fmt::fmt PkgConfig::pcre2 PkgConfig::utf8pro
 add_layer(planner USES models hw_profiles PRIVATE fmt::fmt Eigen3::Eigen Threads::Threads)
 add_layer(importers USES planner PRIVATE fmt::fmt ${YAML_CPP_LIBRARIES})
 add_layer(run USES planner data PRIVATE fmt::fmt)
-add_layer(app USES importers run PRIVATE fmt::fmt CLI11::CLI11 ${YAML_CPP_LIBRARIES} PkgConfig::utf8proc Threads::Threads)
+add_layer(app EXCLUDE "^app/runtime/" USES importers run PRIVATE fmt::fmt CLI11::CLI11 ${YAML_CPP_LIBRARIES} PkgConfig::utf8proc Threads::Threads)
 
 target_include_directories(headroom_models SYSTEM PRIVATE ${curl_INCLUDE_DIRS} ${crypto_INCLUDE_DIRS})
 target_include_directories(headroom_support SYSTEM PRIVATE ${xxhash_INCLUDE_DIRS})

@@ -5,7 +5,7 @@
 
 namespace headroom {
 
-// The user can mend this. The message names the flag, or the file and line, and the cause.
+// The user can fix this. The message names the flag, or the file and line, and the cause.
 class InputError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -24,5 +24,8 @@ enum ExitStatus : uint8_t {
   kExitRunFailed = 3,
   kExitResumable = 4,
 };
+
+// Prints the error, and returns the exit status that it calls for.
+int report_failure(const std::exception& error);
 
 }  // namespace headroom

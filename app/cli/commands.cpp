@@ -96,9 +96,4 @@ int run_command(const Words& words, Team* joined) {
   return status;
 }
 
-int report_failure(const std::exception& error) {
-  std::fputs((std::string("headroom: ") + error.what() + "\n").c_str(), stderr);
-  return dynamic_cast<const InputError*>(&error) != nullptr ? kExitBadInput : kExitRunFailed;
-}
-
 }  // namespace headroom

@@ -8,8 +8,6 @@ namespace headroom {
 
 // `joined` is the team of a process that torchrun or srun started, once it has become the runtime.
 int run_command(const std::vector<std::string>& words, Team* joined = nullptr);
-// Prints it, and returns the exit status that it calls for.
-int report_failure(const std::exception& error);
 
 int run_check(const Flags& flags, const std::vector<std::string>& words);
 int run_plan(const Flags& flags);

@@ -1,6 +1,7 @@
 #include <malloc.h>
 
 #include "app/cli/commands.h"
+#include "support/errors.h"
 
 int main(int argc, char** argv) {
   // Each simulated pass frees what the next allocates again, and faulting it back in was a third of a fit's time.

@@ -12,9 +12,6 @@
 
 namespace headroom {
 
-// Is called on a step's own lane, just before the step runs.
-using StepObserver = std::function<void(const Step&, const BufferTable&)>;
-
 struct ProgramInputs {
   std::function<MicroBatch()> next_batch;
   const ValueFiles* files = nullptr;
@@ -37,7 +34,7 @@ struct ExecutorSetup {
   const EnumMap<MeshAxis, std::unique_ptr<Collectives>>& groups;
   Watchdog& watchdog;
   bool poisons_released_buffers = false;
-  StepObserver observer;
+  std::function<void(const Step&, const BufferTable&)> observer;  // It runs just before each step, on its lane.
 };
 
 // Runs a schedule's programs as written. It holds no policy, and knows nothing of sharding or offload.

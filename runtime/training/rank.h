@@ -1,15 +1,33 @@
+// One rank's process, from opening its device to its report.
 #pragma once
 
 #include <functional>
+#include <string>
 
-#include "planner/schedule/schedule.h"
+#include "runtime/collectives/meeting.h"
+#include "runtime/lanes/watchdog.h"
+#include "run/launch/run_spec.h"
 
 namespace headroom {
 
 class BufferTable;
 
-// The whole of headroom-runtime, which `headroom train` starts as `headroom-runtime RUN_FOLDER RANK`.
-// Tests pass an observer, to look at buffers as steps run.
-int run_rank(int argc, const char* const* argv, std::function<void(const Step&, const BufferTable&)> observer = {});
+// Is called on a step's own lane, just before the step runs. Tests use it to look at buffers.
+using StepObserver = std::function<void(const Step&, const BufferTable&)>;
+
+// Leaves out LibTorch's backtrace.
+std::string cause_of(const std::exception& error);
+// Names the rank that failed, and the cause.
+std::string message_of(const std::exception& error, int64_t rank);
+
+// The handler reports the first failure and ends the process at once, from any thread. Unwinding would wait for lanes
+// that may be stuck in a collective.
+FailureHandler ending_with(int64_t rank, std::function<void(const std::string&)> report);
+
+RankReport run_rank(const RunSpec& spec, Meeting& meeting, Watchdog& watchdog, int local_rank, StepObserver observer,
+                    const FailureHandler& on_failure);
+
+// Runs a rank that `headroom` started on this machine, and returns its exit status.
+int run_local_rank(const fs::path& run_folder, int rank, StepObserver observer);
 
 }  // namespace headroom

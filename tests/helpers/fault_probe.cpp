@@ -7,7 +7,7 @@
 #include <csignal>
 
 #include "runtime/executor/buffer_table.h"
-#include "runtime/training/rank.h"
+#include "app/runtime/runtime_main.h"
 
 int main(int argc, char** argv) {
   using namespace headroom;
@@ -15,7 +15,7 @@ int main(int argc, char** argv) {
   const fs::path trigger = environment_variable("FAULT_AFTER").value_or("");
   const bool is_victim =
       environment_variable("SLURM_PROCID").value_or(argv[argc - 1]) == environment_variable("FAULT_RANK");
-  return run_rank(argc, argv, [&](const Step& step, const BufferTable& buffers) {
+  return runtime_main(argc, argv, [&](const Step& step, const BufferTable& buffers) {
     if (!is_victim || step.action != Action::backward || step.phase != Phase::loss || !fs::exists(trigger)) return;
     if (fault == "nan") buffers.tensor(step, Role::input).fill_(NAN);
     while (fault == "hang") pause();

@@ -1,7 +1,7 @@
 // The runtime, plus raw fp32 files in PROBE_FOLDER: the last micro-batch's logits, and the last update's gradients.
 #include "runtime/executor/buffer_table.h"
 #include "runtime/operators/kernels.h"
-#include "runtime/training/rank.h"
+#include "app/runtime/runtime_main.h"
 
 namespace headroom {
 namespace {
@@ -30,4 +30,4 @@ void observe(const Step& step, const BufferTable& buffers) {
 }  // namespace
 }  // namespace headroom
 
-int main(int argc, char** argv) { return headroom::run_rank(argc, argv, headroom::observe); }
+int main(int argc, char** argv) { return headroom::runtime_main(argc, argv, headroom::observe); }

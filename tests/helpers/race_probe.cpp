@@ -2,7 +2,7 @@
 // that stands for each of its buffers.
 #include <array>
 
-#include "runtime/training/rank.h"
+#include "app/runtime/runtime_main.h"
 #include "support/files.h"
 
 // Nor can it see the counts that keep Gloo's objects alive.
@@ -13,7 +13,7 @@ int main(int argc, char** argv) {
   using namespace headroom;
   static std::array<volatile int64_t, 100'000> words{};
   const bool is_one_word = environment_variable("ONE_WORD").has_value();
-  return run_rank(argc, argv, [is_one_word](const Step& step, const BufferTable& /*buffers*/) {
+  return runtime_main(argc, argv, [is_one_word](const Step& step, const BufferTable& /*buffers*/) {
     for (const Use& use : step.uses) {
       volatile int64_t& word = words.at(is_one_word ? 0 : use.buffer);
       const int64_t value = word;

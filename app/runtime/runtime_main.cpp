@@ -1,0 +1,119 @@
+#include "app/runtime/runtime_main.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "app/cli/commands.h"
+#include "run/launch/ranks.h"
+#include "run/launch/resumption.h"
+#include "runtime/training/stopping.h"
+
+namespace headroom {
+namespace {
+
+// This process is one rank of a job that torchrun or srun started. Only the first speaks, unless another fails.
+class JoinedTeam final : public Team {
+ public:
+  JoinedTeam(const Seat& seat, StepObserver observer) : seat_(seat), meeting_(seat), observer_(std::move(observer)) {
+    watchdog_ = std::make_unique<Watchdog>(meeting_, RunSpec().hang_seconds, on_failure_);
+    if (seat.rank == 0) return;
+    const int nowhere = open("/dev/null", O_WRONLY);
+    dup2(nowhere, STDOUT_FILENO);
+    dup2(nowhere, STDERR_FILENO);
+  }
+
+  int run_train_command(const std::vector<std::string>& words) {
+    try {
+      find_shape();
+      const int status = run_command(words, this);
+      meeting_.exchange("");
+      watchdog_.reset();
+      meeting_.leave();
+      return status;
+    } catch (const std::exception& error) {
+      dup2(real_stderr_, STDERR_FILENO);
+      const int status = report_failure(error);
+      meeting_.give_up(message_of(error, seat_.rank));
+      std::_Exit(status);  // the watchdog may be waiting for a store that is gone
+    }
+  }
+
+  std::optional<Shape> shape() const override { return shape_; }
+  bool leads() const override { return seat_.rank == 0; }
+  std::vector<std::string> exchange(const std::string& mine) override { return meeting_.exchange(mine); }
+  void set_patience(double hang_seconds) override { watchdog_->set_patience(hang_seconds); }
+  void check_can_run() const override {}
+
+  std::vector<RankReport> run(const fs::path& run_folder, const RunSpec& spec) override {
+    dup2(real_stderr_, STDERR_FILENO);
+    if (!spec.paths.checkpoints.empty()) take_stop_signals();
+    {
+      const std::scoped_lock lock(paths_mutex_);
+      run_folder_ = run_folder;
+      checkpoints_ = spec.paths.checkpoints;
+    }
+    const RankReport own =
+        run_rank(spec, meeting_, *watchdog_, static_cast<int>(seat_.local_rank), observer_, on_failure_);
+    std::vector<RankReport> reports;
+    std::ranges::transform(meeting_.exchange(encode_report(own)), std::back_inserter(reports), decode_report);
+    return reports;
+  }
+
+ private:
+  void report_and_clean_up(const std::string& message) {
+    const std::scoped_lock lock(paths_mutex_);
+    dup2(real_stderr_, STDERR_FILENO);
+    report_failure(RunError(with_way_on(message, checkpoints_)));
+    meeting_.give_up(message);
+    std::error_code ignored;
+    fs::remove_all(run_folder_, ignored);
+  }
+
+  void find_shape() {
+    const std::vector<std::string> local_ranks = meeting_.exchange(std::to_string(seat_.local_rank));
+    shape_ = {seat_.ranks, std::max<int64_t>(1, std::ranges::count(local_ranks, "0"))};
+    for (size_t rank = 0; rank < local_ranks.size(); ++rank) {
+      if (seat_.ranks % shape_.nodes != 0 ||
+          std::stoll(local_ranks[rank]) != static_cast<int64_t>(rank) % (seat_.ranks / shape_.nodes))
+        throw InputError(
+            "each node must have the same number of ranks, numbered together; give srun --ntasks-per-node");
+    }
+    for (const std::string& threads : meeting_.exchange(std::to_string(seat_.threads)))
+      shape_.threads_per_rank = std::max<int64_t>(shape_.threads_per_rank, std::stoll(threads));
+  }
+
+  Seat seat_;
+  Meeting meeting_;
+  StepObserver observer_;
+  Shape shape_;
+  int real_stderr_ = dup(STDERR_FILENO);
+  std::mutex paths_mutex_;
+  fs::path run_folder_;
+  fs::path checkpoints_;
+  FailureHandler on_failure_ =
+      ending_with(seat_.rank, [this](const std::string& message) { report_and_clean_up(message); });
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace
+
+int runtime_main(int argc, const char* const* argv, StepObserver observer) {
+  const std::vector<std::string> arguments(std::next(argv), std::next(argv, argc));
+  try {
+    if (!arguments.empty() && arguments.front() == kJoinOption) {
+      if (const std::optional<Seat> seat = seat_from_environment())
+        return JoinedTeam(*seat, std::move(observer))
+            .run_train_command({std::next(arguments.begin()), arguments.end()});
+    } else if (arguments.size() == 2) {
+      return run_local_rank(arguments[0], static_cast<int>(std::strtol(arguments[1].c_str(), nullptr, 10)),
+                            std::move(observer));
+    }
+  } catch (const std::exception& error) {
+    return report_failure(RunError(cause_of(error)));
+  }
+  return report_failure(InputError("headroom-runtime is started by `headroom train`"));
+}
+
+}  // namespace headroom

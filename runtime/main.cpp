@@ -1,3 +1,0 @@
-#include "runtime/training/rank.h"
-
-int main(int argc, char** argv) { return headroom::run_rank(argc, argv); }
