@@ -1,7 +1,7 @@
 """Runs each libFuzzer target of tests/fuzz/targets.cpp, after `scripts/sanitize --build`.
 
 It starts from tests/fuzz/seeds and the examples. What it learns, and any input that crashes, is kept in --work.
-Mend a crash, and add its input to the seeds.
+Fix a crash, and add its input to the seeds.
 """
 
 import argparse

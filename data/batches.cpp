@@ -53,25 +53,25 @@ std::span<const size_t> SampleOrder::samples_of_update(int64_t update) {
   return rest.first(std::min(rest.size(), static_cast<size_t>(global_batch_)));
 }
 
-Dealer::Dealer(const TokenFile& file, std::span<const size_t> sequences, Seat seat, uint64_t dropout_seed)
+DistributedSampler::DistributedSampler(const TokenFile& file, std::span<const size_t> sequences, Share share, uint64_t dropout_seed)
     : file_(file),
       sequences_(sequences),
-      seat_(seat),
+      share_(share),
       dropout_seed_(dropout_seed),
-      position_(static_cast<size_t>(seat.rank)) {
+      position_(static_cast<size_t>(share.rank)) {
   for (const size_t sequence : sequences) {
     total_tokens_ += file.entries()[sequence].tokens;
     total_targets_ += file.entries()[sequence].targets;
   }
 }
 
-MicroBatch Dealer::next() {
+MicroBatch DistributedSampler::next() {
   MicroBatch batch{.target_weight = 1 / static_cast<float>(total_targets_)};
-  for (int64_t taken = 0; taken < seat_.micro_batch && position_ < sequences_.size(); ++taken) {
+  for (int64_t taken = 0; taken < share_.micro_batch && position_ < sequences_.size(); ++taken) {
     const size_t sequence = sequences_[position_];
     uint64_t number = file_.entries()[sequence].first_sample;
     for (Sample& sample : file_.read(sequence)) batch.add(std::move(sample), derive_seed({dropout_seed_, number++}));
-    position_ += static_cast<size_t>(seat_.ranks);
+    position_ += static_cast<size_t>(share_.ranks);
   }
   if (batch.samples.empty()) batch.add({{0}, {kNoTarget}}, 0);
   return batch;

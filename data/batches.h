@@ -1,5 +1,5 @@
 // An update's sequences, and their samples' dropout, follow from the seed and the step alone. The plan only
-// deals them out.
+// divides them among the ranks.
 #pragma once
 
 #include <algorithm>
@@ -46,25 +46,25 @@ class SampleOrder {
   bool shuffles_;
 };
 
-// Deals some sequences to the ranks in turn, and cuts one rank's hand into micro-batches.
-class Dealer {
+// Gives some sequences to the ranks in turn, and cuts one rank's share into micro-batches.
+class DistributedSampler {
  public:
-  struct Seat {
+  struct Share {
     int64_t rank = 0;
     int64_t ranks = 1;
     int64_t micro_batch = 1;
   };
 
-  Dealer(const TokenFile& file, std::span<const size_t> sequences, Seat seat, uint64_t dropout_seed);
+  DistributedSampler(const TokenFile& file, std::span<const size_t> sequences, Share share, uint64_t dropout_seed);
 
   int64_t total_tokens() const { return total_tokens_; }
-  // Once the hand is empty, one token with no target, since the rank must still join the collectives.
+  // Once the share is used up, it returns one token with no target, since the rank must still join the collectives.
   MicroBatch next();
 
  private:
   const TokenFile& file_;
   std::span<const size_t> sequences_;
-  Seat seat_;
+  Share share_;
   uint64_t dropout_seed_;
   size_t position_;
   int64_t total_tokens_ = 0;

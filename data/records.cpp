@@ -36,8 +36,8 @@ size_t last_cut(std::string_view text) {
   }
   for (size_t cut = text.size() - 4; cut > text.size() / 2; --cut) {
     const std::string_view before = text.substr(0, cut - (text[cut - 2] == '\r' ? 2 : 1));
-    if (text[cut - 1] == '\n' && !is_white_space(last_letter(before).point) &&
-        !is_white_space(first_letter(text.substr(cut)).point))
+    if (text[cut - 1] == '\n' && !is_white_space(last_code_point(before).point) &&
+        !is_white_space(first_code_point(text.substr(cut)).point))
       return cut;
   }
   size_t cut = text.size() - 1;

@@ -21,7 +21,7 @@ void append_lines(std::string_view label, std::span<const int32_t> tokens, const
   for (std::string_view rest = tokenizer != nullptr ? text : trim(text); !rest.empty();) {
     size_t bytes = 0;
     for (size_t letters = 0; bytes < rest.size() && letters < kLineLetters; ++letters) {
-      bytes += first_letter(rest.substr(bytes)).bytes;
+      bytes += first_code_point(rest.substr(bytes)).bytes;
       if (rest[bytes - 1] == '\n' && !rest.substr(bytes).starts_with('\n')) break;
     }
     const size_t space = rest.substr(0, bytes).rfind(' ');

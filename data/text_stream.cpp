@@ -63,7 +63,7 @@ void TextStream::append_from_utf16(std::string& text) {
       if (point > 0xDBFF || low < 0xDC00 || low > 0xDFFF) reject_utf16(path_);
       point = 0x10000 + ((point - 0xD800) * 0x400) + (low - 0xDC00);
     }
-    text += spell_letter(point);
+    text += to_utf8(point);
   }
   raw_.erase(0, used);
 }

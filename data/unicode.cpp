@@ -8,21 +8,21 @@
 
 namespace headroom {
 
-Letter first_letter(std::string_view text) {
+CodePoint first_code_point(std::string_view text) {
   utf8proc_int32_t point = 0;
   const utf8proc_ssize_t bytes =
       utf8proc_iterate(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text), &point);
-  return bytes > 0 ? Letter{point, static_cast<size_t>(bytes)} : Letter{-1, 1};
+  return bytes > 0 ? CodePoint{point, static_cast<size_t>(bytes)} : CodePoint{-1, 1};
 }
 
-Letter last_letter(std::string_view text) {
+CodePoint last_code_point(std::string_view text) {
   size_t bytes = 1;
   while (bytes < 4 && bytes < text.size() && is_continuation_byte(text[text.size() - bytes])) ++bytes;
-  const Letter letter = first_letter(text.substr(text.size() - bytes));
-  return letter.bytes == bytes ? letter : Letter{-1, 1};
+  const CodePoint letter = first_code_point(text.substr(text.size() - bytes));
+  return letter.bytes == bytes ? letter : CodePoint{-1, 1};
 }
 
-std::string spell_letter(int32_t point) {
+std::string to_utf8(int32_t point) {
   std::array<utf8proc_uint8_t, 4> bytes{};
   return {reinterpret_cast<const char*>(bytes.data()), static_cast<size_t>(utf8proc_encode_char(point, bytes.data()))};
 }
@@ -45,7 +45,7 @@ std::string escape_unprintable(std::string_view text) {
   constexpr std::string_view kShortlyEscaped = "\\\n\r\t";
   std::string escaped;
   while (!text.empty()) {
-    const auto [point, bytes] = first_letter(text);
+    const auto [point, bytes] = first_code_point(text);
     if (const size_t index = kShortlyEscaped.find(text.front()); index != std::string_view::npos) {
       escaped += {'\\', "\\nrt"[index]};
     } else if (is_printable(point)) {

@@ -6,15 +6,15 @@
 
 namespace headroom {
 
-struct Letter {
+struct CodePoint {
   int32_t point;  // -1 for a byte that is not UTF-8
   size_t bytes;
 };
 
 // The text must not be empty.
-Letter first_letter(std::string_view text);
-Letter last_letter(std::string_view text);
-std::string spell_letter(int32_t point);
+CodePoint first_code_point(std::string_view text);
+CodePoint last_code_point(std::string_view text);
+std::string to_utf8(int32_t point);
 
 inline bool is_continuation_byte(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
 
@@ -27,13 +27,13 @@ bool is_printable(int32_t point);
 
 template <typename Predicate>
 std::string_view strip_front(std::string_view text, Predicate strips) {
-  while (!text.empty() && strips(first_letter(text).point)) text.remove_prefix(first_letter(text).bytes);
+  while (!text.empty() && strips(first_code_point(text).point)) text.remove_prefix(first_code_point(text).bytes);
   return text;
 }
 
 template <typename Predicate>
 std::string_view strip_back(std::string_view text, Predicate strips) {
-  while (!text.empty() && strips(last_letter(text).point)) text.remove_suffix(last_letter(text).bytes);
+  while (!text.empty() && strips(last_code_point(text).point)) text.remove_suffix(last_code_point(text).bytes);
   return text;
 }
 

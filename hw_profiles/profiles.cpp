@@ -110,7 +110,7 @@ GpuProfile usual_cpu() {
   return cpu;
 }
 
-// Arithmetic grows with a rank's cores. Bandwidth is not trusted to, but it shrinks with them.
+// ComputeChoice grows with a rank's cores. Bandwidth is not trusted to, but it shrinks with them.
 GpuProfile on_cores(GpuProfile profile, double cores) {
   const double scale = cores / static_cast<double>(profile.calibration.threads);
   profile.fp32_flops_per_second *= scale;

@@ -106,9 +106,9 @@ double Fact::as_number() const {
   return *number;
 }
 
-void Facts::add(const std::string& key, Fact fact, Rank rank) {
+void Facts::add(const std::string& key, Fact fact, Precedence precedence) {
   const auto found = facts_.find(key);
-  if (found == facts_.end() || found->second.first <= rank) facts_[key] = {rank, std::move(fact)};
+  if (found == facts_.end() || found->second.first <= precedence) facts_[key] = {precedence, std::move(fact)};
 }
 
 const Fact* Facts::find(const std::string& key) const {

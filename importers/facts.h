@@ -71,7 +71,7 @@ struct Fact {
 };
 
 // Who wins where two state the same thing. Among equals, the later does.
-enum class Rank : uint8_t { script_default, file, command, script };
+enum class Precedence : uint8_t { script_default, file, command, script };
 
 // Keys are dotted, and begin with where they apply:
 //   arg.         an option of the training script, under Trainer's name for it
@@ -86,7 +86,7 @@ enum class Rank : uint8_t { script_default, file, command, script };
 //   place.       where a new option of that kind would be written
 class Facts {
  public:
-  void add(const std::string& key, Fact fact, Rank rank = Rank::file);
+  void add(const std::string& key, Fact fact, Precedence precedence = Precedence::file);
   void erase(const std::string& key) { facts_.erase(key); }
   const Fact* find(const std::string& key) const;
   // The first of these that is stated.
@@ -100,7 +100,7 @@ class Facts {
   std::vector<std::string> notes;  // choices made while reading
 
  private:
-  std::map<std::string, std::pair<Rank, Fact>> facts_;
+  std::map<std::string, std::pair<Precedence, Fact>> facts_;
 };
 
 // Each line with its offset.

@@ -91,7 +91,7 @@ struct AttentionShape {
 inline constexpr size_t kNone = SIZE_MAX;
 
 // What tensor parallelism divides among the ranks in one operator. Heads and the vocabulary count as outputs.
-enum class Cut : uint8_t { none, tokens, inputs, outputs };
+enum class TensorParallelSplit : uint8_t { none, tokens, inputs, outputs };
 
 struct Operator {
   OperatorKind kind{};
@@ -112,7 +112,7 @@ struct Operator {
   Activation activation{};            // both activations
   AttentionShape attention;           // attention
   std::optional<int64_t> padding_id;  // embedding: this row gets no gradient from the lookup
-  Cut cut = Cut::none;
+  TensorParallelSplit cut = TensorParallelSplit::none;
   int64_t uncut_size = 0;  // the whole input's width, or else all heads, or the whole vocabulary
 };
 

@@ -77,7 +77,7 @@ class BlockSplitter {
 
   void split_vocabulary(Operator op) {
     for (const size_t parameter : {op.weight, op.bias}) cut(block_.group, parameter, 0, model_.vocabulary);
-    op.cut = Cut::outputs;
+    op.cut = TensorParallelSplit::outputs;
     op.uncut_size = model_.groups[block_.group].parameters[op.weight].cut.value_or(ParameterCut()).whole_size;
     if (op.kind == OperatorKind::embedding) {
       add_summed(std::move(op));
@@ -93,7 +93,7 @@ class BlockSplitter {
     const size_t output_dimension = op.weight_is_in_by_out ? 1 : 0;
     op.uncut_size = whole_widths_[input];
     if (values_[input].is_cut_by_width) {
-      op.cut = Cut::inputs;
+      op.cut = TensorParallelSplit::inputs;
       op.inputs.front() = values_[input].index;
       const int64_t width = block_.value_widths[op.inputs.front()];
       cut(block_.group, op.weight, 1 - output_dimension, width);
@@ -110,7 +110,7 @@ class BlockSplitter {
     cut(block_.group, op.weight, output_dimension, width, std::ssize(pieces));
     cut(block_.group, op.bias, 0, width, std::ssize(pieces));
     if (op.adapter != kNone) cut(block_.adapter_group, op.adapter + 1, 0, width, std::ssize(pieces));
-    op.cut = Cut::outputs;
+    op.cut = TensorParallelSplit::outputs;
     op.inputs.front() = gathered(input);
     values_[output] = {.index = op.outputs.front() = add_value(width), .is_cut_by_width = true};
     block_.operators.push_back(std::move(op));
@@ -118,7 +118,7 @@ class BlockSplitter {
 
   void follow_input(Operator op) {
     const bool is_cut_by_width = values_[op.inputs.front()].is_cut_by_width;
-    op.cut = is_cut_by_width ? Cut::outputs : Cut::tokens;
+    op.cut = is_cut_by_width ? TensorParallelSplit::outputs : TensorParallelSplit::tokens;
     op.uncut_size = op.kind == OperatorKind::attention ? op.attention.heads : whole_widths_[op.inputs.front()];
     op.attention.heads /= split_.ranks;
     op.attention.kv_heads /= split_.ranks;

@@ -8,7 +8,7 @@
 #include "planner/stacks/hf/search.h"
 #include "importers/writers/diff.h"
 #include "importers/writers/in_words.h"
-#include "importers/writers/mend.h"
+#include "importers/writers/fix.h"
 #include "support/errors.h"
 
 namespace headroom {
@@ -16,7 +16,7 @@ namespace {
 
 using Edit = std::function<bool(setup::Editor&)>;
 
-// Each round mends one thing, and no set-up has had half as many.
+// Each round fixes one thing, and no set-up has had half as many.
 constexpr int kMostRounds = 16;
 
 bool is_memory_short(const Examination& examination) {
@@ -30,7 +30,7 @@ class Repairer {
 
   Repair run() {
     for (int round = 0; round < kMostRounds; ++round) {
-      if (!mend_a_finding() && !(is_memory_short(state_.examination) && make_room())) break;
+      if (!fix_a_finding() && !(is_memory_short(state_.examination) && make_room())) break;
     }
     return std::move(state_);
   }
@@ -53,7 +53,7 @@ class Repairer {
 
   Edit edit_for(const Finding& finding) const {
     if (!finding.fix.starts_with("--"))
-      return [finding](setup::Editor& editor) { return setup::mend_finding(editor, finding); };
+      return [finding](setup::Editor& editor) { return setup::fix_finding(editor, finding); };
     return [this, finding](setup::Editor& editor) {
       const auto [job, before] = with_flags(state_.examination, "");
       const auto [changed_job, after] = with_flags(state_.examination, finding.fix);
@@ -64,8 +64,8 @@ class Repairer {
     };
   }
 
-  // Errors and plain mistakes are mended at once. What only costs time waits until the job fits, and must leave it so.
-  bool mend_a_finding() {
+  // Errors and plain mistakes are fixed at once. What only costs time waits until the job fits, and must leave it so.
+  bool fix_a_finding() {
     const bool is_short = is_memory_short(state_.examination);
     const bool has_fitted = state_.examination.verdict() == Verdict::fits;
     for (const Finding& finding : std::vector(state_.examination.findings)) {
@@ -146,7 +146,7 @@ std::string Repair::why_nothing_to_write() const {
   if (!examination.answer && !missing.empty())
     return fmt::format("no edit can be judged until {} is given", missing.front().flag);
   if (!examination.answer) return "with no model, no edit that bears on memory can be judged";
-  if (is_sound()) return "the job fits, and there is nothing that an edit would mend";
+  if (is_sound()) return "the job fits, and there is nothing that an edit would fix";
   if (!examination.doubt.empty()) return fmt::format("{}, so no edit is sure to make the job fit", examination.doubt);
   return examination.answer->changes.empty() ? "no set-up that was tried fits these GPUs"
                                              : "what would help either changes the result of training, has no place in "

@@ -45,16 +45,16 @@ Flags with_stored_training(const Flags& flags, const Words& words) {
   return with_words_before(carried.words(), words, "--from");
 }
 
-int start_training(const Flags& flags, const Words& words, Team* joined) {
+int start_training(const Flags& flags, const Words& words, Launcher* joined) {
   if (joined != nullptr) return run_train(with_stored_training(flags, words), *joined);
   if (lowercase(flags.hardware.device.value_or("")) != "dry") {
-    if (const std::optional<Seat> seat = seat_from_environment()) become_rank(*seat, words);
+    if (const std::optional<RankEnvironment> environment = read_rank_environment()) become_rank(*environment, words);
   }
-  LocalTeam team;
-  return run_train(with_stored_training(flags, words), team);
+  LocalLauncher launcher;
+  return run_train(with_stored_training(flags, words), launcher);
 }
 
-int run(const Flags& flags, const Words& words, Team* joined) {
+int run(const Flags& flags, const Words& words, Launcher* joined) {
   report::check_can_write(flags.report.job_files);
   switch (flags.command) {
     case Command::fit:
@@ -89,7 +89,7 @@ int run(const Flags& flags, const Words& words, Team* joined) {
 
 }  // namespace
 
-int run_command(const Words& words, Team* joined) {
+int run_command(const Words& words, Launcher* joined) {
   const std::optional<Flags> flags = parse_flags(words);
   const int status = flags ? run(*flags, words, joined) : kExitDone;
   if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output");

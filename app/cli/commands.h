@@ -1,17 +1,17 @@
 // Each command returns its exit status, or throws InputError or RunError.
 #pragma once
 
-#include "run/launch/team.h"
+#include "run/launch/launcher.h"
 #include "app/question/flags.h"
 
 namespace headroom {
 
-// `joined` is the team of a process that torchrun or srun started, once it has become the runtime.
-int run_command(const std::vector<std::string>& words, Team* joined = nullptr);
+// `joined` is the launcher of a process that torchrun or srun started, once it has become the runtime.
+int run_command(const std::vector<std::string>& words, Launcher* joined = nullptr);
 
 int run_check(const Flags& flags, const std::vector<std::string>& words);
 int run_plan(const Flags& flags);
-int run_train(const Flags& flags, Team& team);
+int run_train(const Flags& flags, Launcher& launcher);
 int run_report(const Flags& flags);
 int run_calibrate(const Flags& flags);
 int run_export(const Flags& flags);

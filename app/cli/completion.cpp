@@ -55,7 +55,7 @@ Words values_after(const std::string& word) {
                                                {"--tuning", spellings_of<Tuning>()},
                                                {"--optimizer", spellings_of<Optimizer>()},
                                                {"--lr-schedule", spellings_of<LrSchedule>()},
-                                               {"--allow", spellings_of<Freedom>()},
+                                               {"--allow", spellings_of<AllowedChange>()},
                                                {"--offload", {"none", "optimizer", "params", "activations"}},
                                                {"--checkpointing", {"none", "selective", "full"}},
                                                {"--max", {"batch", "seq-len"}},

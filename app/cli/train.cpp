@@ -22,8 +22,8 @@
 namespace headroom {
 namespace {
 
-Flags seated(Flags flags, const Team& team) {
-  const std::optional<Team::Shape> shape = team.shape();
+Flags with_launched_shape(Flags flags, const Launcher& launcher) {
+  const std::optional<Launcher::Shape> shape = launcher.shape();
   if (!shape) return flags;
   HardwareFlags& hardware = flags.hardware;
   if (hardware.gpus.value_or(shape->ranks) != shape->ranks)
@@ -37,9 +37,9 @@ Flags seated(Flags flags, const Team& team) {
 }
 
 // Every rank plans for the least that any has, and so comes to the same plan.
-void take_least_hardware(Cluster& cluster, Team& team) {
-  const auto least = [&team](int64_t own) {
-    for (const std::string& theirs : team.exchange(std::to_string(own)))
+void take_least_hardware(Cluster& cluster, Launcher& launcher) {
+  const auto least = [&launcher](int64_t own) {
+    for (const std::string& theirs : launcher.exchange(std::to_string(own)))
       own = std::min<int64_t>(own, std::stoll(theirs));
     return own;
   };
@@ -76,24 +76,24 @@ std::string check_weights_at_hand(const ModelSource& source, const Model& model)
 
 class Training {
  public:
-  Training(const Flags& flags, Team& team)
-      : flags_(seated(flags, team)),
+  Training(const Flags& flags, Launcher& launcher)
+      : flags_(with_launched_shape(flags, launcher)),
         train_(flags_.train),
-        team_(team),
+        launcher_(launcher),
         question_(resolve_question(flags_)),
         is_dry_(question_.job.cluster.device == DeviceKind::dry) {}
 
   int run() {
     check_flags();
     spec_.hang_seconds = parse_duration_seconds(train_.hang_timeout, "--hang-timeout");
-    team_.set_patience(spec_.hang_seconds);
+    launcher_.set_hang_timeout(spec_.hang_seconds);
     if (is_finished()) return report_nothing_to_do();
-    take_least_hardware(question_.job.cluster, team_);
+    take_least_hardware(question_.job.cluster, launcher_);
     // Data smaller than the default batch lowers it, which matters to an optimizer that cannot accumulate.
     if (question_.job.workload.seq_len > 0 && !train_.data.empty() && !forbids_accumulation(question_.choices)) {
       if (const Answer early = ask(question_, true); is_refused(early)) return refuse(early);
     }
-    team_.check_can_run();
+    launcher_.check_can_run();
     take_repository_config();
     if (!train_.data.empty()) read_data();
 
@@ -108,7 +108,7 @@ class Training {
   void check_flags() const {
     check_training_flags(train_);
     if (train_.merges && (question_.choices.tuning == Tuning::full || train_.from_scratch) &&
-        !question_.allowed[Freedom::tuning])
+        !question_.allowed[AllowedChange::tuning])
       throw InputError("--merge needs --tuning lora, and weights to merge into");
     if ((train_.resumes || train_.time_limit) && (train_.output.empty() || flags_.no_save) && !is_dry_)
       throw InputError(
@@ -119,9 +119,9 @@ class Training {
   }
 
   bool is_finished() {
-    const bool is_so = team_.leads() && !train_.output.empty() &&
+    const bool is_so = launcher_.is_rank_zero() && !train_.output.empty() &&
                        OutputFolder::inspect(train_.output, train_.resumes) == OutputFolder::State::finished;
-    return !team_.exchange(is_so ? "finished" : "").front().empty();
+    return !launcher_.exchange(is_so ? "finished" : "").front().empty();
   }
 
   int report_nothing_to_do() const {
@@ -136,30 +136,30 @@ class Training {
   }
 
   int refuse(const Answer& answer) const {
-    if (team_.leads()) report::write_job_files(flags_.report.job_files, answer);
+    if (launcher_.is_rank_zero()) report::write_job_files(flags_.report.job_files, answer);
     return print_answer(answer, flags_.json);
   }
 
   // A preset holds only shapes.
   void take_repository_config() {
     if (is_dry_ || train_.from_scratch || question_.source.hub_repository.empty()) return;
-    leader_first([this] { question_.source = hub_source(question_.source.name, question_.source.hub_repository); });
+    rank_zero_first([this] { question_.source = hub_source(question_.source.name, question_.source.hub_repository); });
     question_.job.model = std::make_shared<Model>(describe_model(question_.source));
     if (!question_.job.model->why_not_native.empty()) throw InputError(question_.job.model->why_not_native);
   }
 
   // The others then find what it fetched in the cache.
-  void leader_first(const std::function<void()>& fetch) {
-    if (team_.leads()) fetch();
-    team_.exchange("");
-    if (!team_.leads()) fetch();
+  void rank_zero_first(const std::function<void()>& fetch) {
+    if (launcher_.is_rank_zero()) fetch();
+    launcher_.exchange("");
+    if (!launcher_.is_rank_zero()) fetch();
   }
 
   void read_data() {
     const int64_t started = train_.resumes && !train_.output.empty()
                                 ? first_start_of(fs::path(train_.output) / "checkpoints")
                                 : static_cast<int64_t>(unix_seconds());
-    const int64_t agreed = std::stoll(team_.exchange(std::to_string(started)).front());
+    const int64_t agreed = std::stoll(launcher_.exchange(std::to_string(started)).front());
     data_.emplace(prepare_data(train_, question_, run_folder_.path(), agreed));
   }
 
@@ -189,14 +189,14 @@ class Training {
                       format_bytes(check_disk_space(train_.output, spec_)));
     }
     spec_.hyperparameters.steps = 0;
-    summary.ranks = team_.run(run_folder_.path(), spec_);
+    summary.ranks = launcher_.run(run_folder_.path(), spec_);
     summary.measured = combine_reports(summary.ranks, answer.job.cluster);
     return print_summary(answer, summary);
   }
 
   void find_weights() {
     if (train_.from_scratch) return;
-    leader_first([this] {
+    rank_zero_first([this] {
       spec_.paths.weights =
           fetch_model_files(question_.source, {.companions = spec_.job.workload.saves, .weights = true});
     });
@@ -205,7 +205,7 @@ class Training {
 
   void check_ranks_agree(const Answer& answer) {
     const auto differs = [this](const std::string& own) {
-      const std::vector<std::string> all = team_.exchange(checksum_of(own));
+      const std::vector<std::string> all = launcher_.exchange(checksum_of(own));
       return std::ranges::count(all, all.front()) != std::ssize(all);
     };
     if (differs(Json(spec_.identity).dump()))
@@ -216,20 +216,20 @@ class Training {
 
   int train(const Answer& answer, const PreparedData& data) {
     const Job& job = answer.job;
-    if (job.cluster.device == DeviceKind::cuda) team_.try_devices(run_folder_.path(), spec_);
+    if (job.cluster.device == DeviceKind::cuda) launcher_.try_devices(run_folder_.path(), spec_);
     find_weights();
     spec_.identity = identity_of(spec_, fmt::format("{:016x}", data.train().fingerprint), data.unix_time());
     check_ranks_agree(answer);
 
     std::optional<OutputFolder> output;
     if (!train_.output.empty()) spec_.paths = OutputFolder::paths_in(train_.output, spec_);
-    if (!train_.output.empty() && team_.leads()) {
+    if (!train_.output.empty() && launcher_.is_rank_zero()) {
       output.emplace(train_.output, train_.resumes);
       check_can_resume(spec_);
       output->prepare(spec_, format_plan_with(answer, train_));
       if (job.workload.saves) stage_model(data);
     }
-    team_.exchange("");
+    launcher_.exchange("");
     if (!spec_.paths.saved_weights.empty() && !fs::exists(spec_.paths.saved_weights))
       throw InputError(fmt::format("--output: '{}' must be on a file system that all nodes share", train_.output));
 
@@ -249,9 +249,9 @@ class Training {
 
   std::vector<RankReport> run_ranks() {
     try {
-      return team_.run(run_folder_.path(), spec_);
+      return launcher_.run(run_folder_.path(), spec_);
     } catch (const RunError& error) {
-      throw RunError(with_way_on(error.what(), spec_.paths.checkpoints));
+      throw RunError(with_resume_hint(error.what(), spec_.paths.checkpoints));
     }
   }
 
@@ -267,14 +267,14 @@ class Training {
 
   int print_summary(const Answer& answer, const RunSummary& summary) const {
     fmt::print("{}", flags_.json ? format_json(summary_to_json(answer, summary)) : format_summary(answer, summary));
-    if (team_.leads())
+    if (launcher_.is_rank_zero())
       report::write_job_files(flags_.report.job_files, answer, spec_.paths.metrics, summary_to_json(answer, summary));
     return summary.is_finished ? kExitDone : kExitResumable;
   }
 
   const Flags flags_;
   const TrainFlags& train_;
-  Team& team_;
+  Launcher& launcher_;
   const double deadline_unix_seconds_ = deadline_of(train_.time_limit);
   Question question_;
   bool is_dry_;
@@ -285,6 +285,6 @@ class Training {
 
 }  // namespace
 
-int run_train(const Flags& flags, Team& team) { return Training(flags, team).run(); }
+int run_train(const Flags& flags, Launcher& launcher) { return Training(flags, launcher).run(); }
 
 }  // namespace headroom

@@ -14,11 +14,11 @@ namespace headroom {
 namespace {
 
 // This process is one rank of a job that torchrun or srun started. Only the first speaks, unless another fails.
-class JoinedTeam final : public Team {
+class JoinedLauncher final : public Launcher {
  public:
-  JoinedTeam(const Seat& seat, StepObserver observer) : seat_(seat), meeting_(seat), observer_(std::move(observer)) {
-    watchdog_ = std::make_unique<Watchdog>(meeting_, RunSpec().hang_seconds, on_failure_);
-    if (seat.rank == 0) return;
+  JoinedLauncher(const RankEnvironment& environment, StepObserver observer) : environment_(environment), control_(environment), observer_(std::move(observer)) {
+    watchdog_ = std::make_unique<Watchdog>(control_, RunSpec().hang_seconds, on_failure_);
+    if (environment.rank == 0) return;
     const int nowhere = open("/dev/null", O_WRONLY);
     dup2(nowhere, STDOUT_FILENO);
     dup2(nowhere, STDERR_FILENO);
@@ -28,22 +28,22 @@ class JoinedTeam final : public Team {
     try {
       find_shape();
       const int status = run_command(words, this);
-      meeting_.exchange("");
+      control_.exchange("");
       watchdog_.reset();
-      meeting_.leave();
+      control_.leave();
       return status;
     } catch (const std::exception& error) {
       dup2(real_stderr_, STDERR_FILENO);
       const int status = report_failure(error);
-      meeting_.give_up(message_of(error, seat_.rank));
+      control_.give_up(message_of(error, environment_.rank));
       std::_Exit(status);  // the watchdog may be waiting for a store that is gone
     }
   }
 
   std::optional<Shape> shape() const override { return shape_; }
-  bool leads() const override { return seat_.rank == 0; }
-  std::vector<std::string> exchange(const std::string& mine) override { return meeting_.exchange(mine); }
-  void set_patience(double hang_seconds) override { watchdog_->set_patience(hang_seconds); }
+  bool is_rank_zero() const override { return environment_.rank == 0; }
+  std::vector<std::string> exchange(const std::string& mine) override { return control_.exchange(mine); }
+  void set_hang_timeout(double hang_seconds) override { watchdog_->set_hang_timeout(hang_seconds); }
   void check_can_run() const override {}
 
   std::vector<RankReport> run(const fs::path& run_folder, const RunSpec& spec) override {
@@ -55,9 +55,9 @@ class JoinedTeam final : public Team {
       checkpoints_ = spec.paths.checkpoints;
     }
     const RankReport own =
-        run_rank(spec, meeting_, *watchdog_, static_cast<int>(seat_.local_rank), observer_, on_failure_);
+        run_rank(spec, control_, *watchdog_, static_cast<int>(environment_.local_rank), observer_, on_failure_);
     std::vector<RankReport> reports;
-    std::ranges::transform(meeting_.exchange(encode_report(own)), std::back_inserter(reports), decode_report);
+    std::ranges::transform(control_.exchange(encode_report(own)), std::back_inserter(reports), decode_report);
     return reports;
   }
 
@@ -65,27 +65,27 @@ class JoinedTeam final : public Team {
   void report_and_clean_up(const std::string& message) {
     const std::scoped_lock lock(paths_mutex_);
     dup2(real_stderr_, STDERR_FILENO);
-    report_failure(RunError(with_way_on(message, checkpoints_)));
-    meeting_.give_up(message);
+    report_failure(RunError(with_resume_hint(message, checkpoints_)));
+    control_.give_up(message);
     std::error_code ignored;
     fs::remove_all(run_folder_, ignored);
   }
 
   void find_shape() {
-    const std::vector<std::string> local_ranks = meeting_.exchange(std::to_string(seat_.local_rank));
-    shape_ = {seat_.ranks, std::max<int64_t>(1, std::ranges::count(local_ranks, "0"))};
+    const std::vector<std::string> local_ranks = control_.exchange(std::to_string(environment_.local_rank));
+    shape_ = {environment_.ranks, std::max<int64_t>(1, std::ranges::count(local_ranks, "0"))};
     for (size_t rank = 0; rank < local_ranks.size(); ++rank) {
-      if (seat_.ranks % shape_.nodes != 0 ||
-          std::stoll(local_ranks[rank]) != static_cast<int64_t>(rank) % (seat_.ranks / shape_.nodes))
+      if (environment_.ranks % shape_.nodes != 0 ||
+          std::stoll(local_ranks[rank]) != static_cast<int64_t>(rank) % (environment_.ranks / shape_.nodes))
         throw InputError(
             "each node must have the same number of ranks, numbered together; give srun --ntasks-per-node");
     }
-    for (const std::string& threads : meeting_.exchange(std::to_string(seat_.threads)))
+    for (const std::string& threads : control_.exchange(std::to_string(environment_.threads)))
       shape_.threads_per_rank = std::max<int64_t>(shape_.threads_per_rank, std::stoll(threads));
   }
 
-  Seat seat_;
-  Meeting meeting_;
+  RankEnvironment environment_;
+  ControlStore control_;
   StepObserver observer_;
   Shape shape_;
   int real_stderr_ = dup(STDERR_FILENO);
@@ -93,7 +93,7 @@ class JoinedTeam final : public Team {
   fs::path run_folder_;
   fs::path checkpoints_;
   FailureHandler on_failure_ =
-      ending_with(seat_.rank, [this](const std::string& message) { report_and_clean_up(message); });
+      ending_with(environment_.rank, [this](const std::string& message) { report_and_clean_up(message); });
   std::unique_ptr<Watchdog> watchdog_;
 };
 
@@ -103,8 +103,8 @@ int runtime_main(int argc, const char* const* argv, StepObserver observer) {
   const std::vector<std::string> arguments(std::next(argv), std::next(argv, argc));
   try {
     if (!arguments.empty() && arguments.front() == kJoinOption) {
-      if (const std::optional<Seat> seat = seat_from_environment())
-        return JoinedTeam(*seat, std::move(observer))
+      if (const std::optional<RankEnvironment> environment = read_rank_environment())
+        return JoinedLauncher(*environment, std::move(observer))
             .run_train_command({std::next(arguments.begin()), arguments.end()});
     } else if (arguments.size() == 2) {
       return run_local_rank(arguments[0], static_cast<int>(std::strtol(arguments[1].c_str(), nullptr, 10)),

@@ -23,7 +23,7 @@ Value strip(std::string_view text, const Value& letters, bool front, bool back) 
   const auto strips = [&letters](int32_t point) {
     if (!is_given(letters)) return is_python_space(point);
     spend(letters.text().size());
-    return contains(letters.text(), spell_letter(point));
+    return contains(letters.text(), to_utf8(point));
   };
   if (front) text = strip_front(text, strips);
   if (back) text = strip_back(text, strips);
@@ -39,15 +39,15 @@ bool is_cased(int32_t point) {
 Value change_case(std::string_view text, bool (*raises_after)(int32_t)) {
   std::string changed;
   for (int32_t before = -1; !text.empty();) {
-    const auto [point, bytes] = first_letter(text);
+    const auto [point, bytes] = first_code_point(text);
     const bool raises = raises_after(before);
     const int32_t result = raises ? utf8proc_toupper(point) : utf8proc_tolower(point);
     // Unicode's SpecialCasing.txt gives these several letters, or one that depends on the context.
     const bool is_special = raises ? point == 0xDF || (point >= 0x1F80 && point <= 0x1FFF) ||
                                          utf8proc_category(result) == UTF8PROC_CATEGORY_LL
                                    : point == 0x130 || point == 0x3A3;
-    if (is_special) throw Failure(fmt::format("changing the case of '{}' is not supported", spell_letter(point)));
-    changed += spell_letter(result);
+    if (is_special) throw Failure(fmt::format("changing the case of '{}' is not supported", to_utf8(point)));
+    changed += to_utf8(result);
     text.remove_prefix(bytes);
     before = point;
   }
@@ -259,7 +259,7 @@ int64_t to_integer(const Value& input) {
 }
 
 bool starts_title_word(int32_t before) {
-  return before < 0 || is_python_space(before) || contains("-({[<", spell_letter(before));
+  return before < 0 || is_python_space(before) || contains("-({[<", to_utf8(before));
 }
 
 }  // namespace

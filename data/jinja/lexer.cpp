@@ -110,7 +110,7 @@ class Lexer {
       } else {
         braces += (first == '{' ? 1 : 0) - (first == '}' ? 1 : 0);
         add(Token::Type::symbol,
-            take(is_among(rest_.substr(0, 2), "== != <= >= // **") ? 2 : first_letter(rest_).bytes));
+            take(is_among(rest_.substr(0, 2), "== != <= >= // **") ? 2 : first_code_point(rest_).bytes));
       }
     }
     fail("a tag is never closed");
@@ -153,7 +153,7 @@ class Lexer {
     const char* const end = std::from_chars(digits.begin(), digits.end(), point, 16).ptr;
     if (end != digits.end() || point > 0x10FFFF || (point >= 0xD800 && point <= 0xDFFF))
       fail("an escape in a string names no letter");
-    return spell_letter(static_cast<int32_t>(point));
+    return to_utf8(static_cast<int32_t>(point));
   }
 
   std::string source_;

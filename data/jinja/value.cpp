@@ -52,7 +52,7 @@ void append_json_text(std::string_view text, bool only_ascii, std::string& out) 
   constexpr std::string_view kShortlyEscaped = "\"\\\n\r\t\b\f";
   out += '"';
   while (!text.empty()) {
-    const auto [point, bytes] = first_letter(text);
+    const auto [point, bytes] = first_code_point(text);
     if (const size_t index = kShortlyEscaped.find(text.front()); index != std::string_view::npos) {
       out += {'\\', "\"\\nrtbf"[index]};
     } else if (point >= ' ' && (point < 0x7F || !only_ascii)) {
@@ -269,7 +269,7 @@ Value items_of(const Value& value) {
   if (value.is_text()) {
     check_size(value.text().size(), sizeof(Value));
     for (std::string_view rest = value.text(); !rest.empty(); rest.remove_prefix(items.back().text().size()))
-      items.push_back(Value::of_text(std::string(rest.substr(0, first_letter(rest).bytes))));
+      items.push_back(Value::of_text(std::string(rest.substr(0, first_code_point(rest).bytes))));
   } else if (value.kind() == Kind::dict) {
     for (const auto& entry : value.dict()) items.push_back(Value::of_text(entry.first));
   } else if (value.is_defined()) {

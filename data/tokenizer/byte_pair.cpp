@@ -18,7 +18,7 @@ const std::array<std::string, 256>& byte_spellings() {
     int32_t next_spare = 256;
     for (int32_t byte = 0; byte < 256; ++byte) {
       const bool stands_for_itself = (byte > 0x20 && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-      spellings.at(static_cast<size_t>(byte)) = spell_letter(stands_for_itself ? byte : next_spare++);
+      spellings.at(static_cast<size_t>(byte)) = to_utf8(stands_for_itself ? byte : next_spare++);
     }
     return spellings;
   }();
@@ -51,7 +51,7 @@ void append_byte_spelling(std::string_view bytes, std::string& spelling) {
 std::string bytes_spelled_by(std::string_view spelling) {
   std::string bytes;
   while (!spelling.empty()) {
-    const std::string_view letter = spelling.substr(0, first_letter(spelling).bytes);
+    const std::string_view letter = spelling.substr(0, first_code_point(spelling).bytes);
     const auto byte = std::ranges::find(byte_spellings(), letter) - byte_spellings().begin();
     bytes += byte < 256 ? std::string(1, static_cast<char>(byte)) : std::string(letter);
     spelling.remove_prefix(letter.size());
@@ -134,7 +134,7 @@ void BytePairModel::encode_word(std::string_view word, std::vector<TokenId>& ids
 void BytePairModel::append_letters(std::string_view word, std::vector<TokenId>& ids) const {
   const auto fallback_id = [this](char byte) { return fallback_ids_[static_cast<unsigned char>(byte)]; };
   for (bool follows_unknown = false; !word.empty();) {
-    const std::string_view letter = word.substr(0, first_letter(word).bytes);
+    const std::string_view letter = word.substr(0, first_code_point(word).bytes);
     word.remove_prefix(letter.size());
     const bool is_fused = std::exchange(follows_unknown, false) && fuses_unknowns_;
     if (const TokenId id = id_of(letter); id >= 0) {

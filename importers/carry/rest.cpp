@@ -91,7 +91,7 @@ void account_for_the_rest(Ledger& ledger) {
   stop_for_other_losses(ledger);
   if (const Fact* cut = facts.find("launch.cut"))
     ledger.stop("", cut,
-                fmt::format("bash ends the command here, since {}; `headroom check --fix` mends that", cut->value));
+                fmt::format("bash ends the command here, since {}; `headroom check --fix` fixes that", cut->value));
   for (const auto& [name, fact] : facts.under("script.changes.")) {
     const char* const cause = is_among(name, "kwargs setattr") ? "sets options that cannot be read"
                                                                : "has code of its own that may change the result";

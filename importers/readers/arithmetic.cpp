@@ -7,11 +7,11 @@
 namespace headroom::setup {
 namespace {
 
-class Arithmetic {
+class ComputeChoice {
  public:
   using Value = std::optional<int64_t>;
 
-  Arithmetic(std::string_view text, const LookUp& look_up) : rest_(text), look_up_(look_up) {}
+  ComputeChoice(std::string_view text, const LookUp& look_up) : rest_(text), look_up_(look_up) {}
 
   Value whole() {
     const Value value = sum();
@@ -83,7 +83,7 @@ class Arithmetic {
 }  // namespace
 
 std::optional<int64_t> evaluate_arithmetic(std::string_view expression, const LookUp& look_up) {
-  return Arithmetic(expression, look_up).whole();
+  return ComputeChoice(expression, look_up).whole();
 }
 
 }  // namespace headroom::setup

@@ -98,7 +98,7 @@ class FileReader {
     if (kind == ConfigKind::model)
       facts_.add("arg.model_name_or_path",
                  fact_at(document, Syntax::prose, "the model", fs::absolute(document.path).string(), {}, {}),
-                 Rank::script);
+                 Precedence::script);
     if (kind != ConfigKind::unknown) return;
     throw InputError(
         fmt::format("{}: {}", document.path.string(),

@@ -277,7 +277,7 @@ class LaunchReader {
     const bool runs_a_script = is_among(launch.launcher, "python torchrun deepspeed accelerate");
     while (runs_a_script && index < words.size() && is_option(words[index])) {
       auto [name, fact] = read_option(words, index, /*is_of_script=*/false);
-      facts_.add((launch.launcher == "accelerate" ? "accelerate." : "launch.") + name, std::move(fact), Rank::command);
+      facts_.add((launch.launcher == "accelerate" ? "accelerate." : "launch.") + name, std::move(fact), Precedence::command);
     }
     if (runs_a_script && index < words.size()) {
       facts_.add("launch.script", fact_of("the script", words[index], words[index].span.begin));
@@ -298,15 +298,15 @@ class LaunchReader {
       if (is_option(word)) {
         if (!word.is_sourced && !word.is_conditional) std::tie(place, has_place) = std::pair(word.span, true);
         auto [name, fact] = read_option(words, index, /*is_of_script=*/true);
-        facts_.add("arg." + canonical_option(name, /*may_be_shortened=*/true), std::move(fact), Rank::command);
+        facts_.add("arg." + canonical_option(name, /*may_be_shortened=*/true), std::move(fact), Precedence::command);
         continue;
       }
       if (equals != std::string::npos) {
         facts_.add("arg." + canonical_option(word.text.substr(0, equals)),
-                   fact_of(word.text.substr(0, equals), after_equals(word), word.span.begin), Rank::command);
+                   fact_of(word.text.substr(0, equals), after_equals(word), word.span.begin), Precedence::command);
       } else if (is_among(fs::path(word.text).extension().string(), ".yaml .yml .json") &&
                  fs::path(words[index - 1].text).extension() != fs::path(word.text).extension()) {
-        facts_.add("arg.config", fact_of("the config", word, word.span.begin), Rank::command);
+        facts_.add("arg.config", fact_of("the config", word, word.span.begin), Precedence::command);
       } else if (!word.is_known) {
         facts_.notes.push_back(fmt::format("{} at {}:{} adds no options; it is not set in that file", word.text,
                                            document_.path.string(), document_.line_at(word.span.begin)));
@@ -314,7 +314,7 @@ class LaunchReader {
       ++index;
     }
     facts_.add("place.arg", fact_at(document_, has_place ? Syntax::shell : Syntax::prose, "", "", place, place),
-               Rank::script_default);
+               Precedence::script_default);
   }
 
   const Document& document_;

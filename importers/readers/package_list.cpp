@@ -80,7 +80,7 @@ void add_version(const Library& library, const std::string& specifiers, Fact fac
   if (newest == library.newest || facts.find(key) != nullptr) return;
   fact.value = format_setting_value(Setting::torch, newest);
   fact.spelling += specifiers;
-  facts.add(key, std::move(fact), Rank::script_default);
+  facts.add(key, std::move(fact), Precedence::script_default);
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ void add(const Document& document, size_t offset, const std::string& key, const 
          std::string_view value, Facts& facts) {
   // It may be older than a file that says otherwise.
   facts.add(key, fact_at(document, Syntax::prose, spelling, std::string(value), {offset, offset}, {offset, offset}),
-            Rank::script_default);
+            Precedence::script_default);
 }
 
 std::string without_backspaces(std::string_view line) {

@@ -282,7 +282,7 @@ class Interpreter {
     const Document* const file = shell_.context.open ? shell_.context.open(name) : nullptr;
     if (file == nullptr) return variables_.doubt_all();
     Text text = text_at(file->text, path.span.begin);
-    for (Letter& letter : text) letter.is_sourced = true;
+    for (ScriptByte& letter : text) letter.is_sourced = true;
     run_inner(std::move(text), /*is_as_written=*/false);
   }
 

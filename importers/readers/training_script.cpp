@@ -21,7 +21,7 @@ constexpr std::string_view kDataChanges =
     ".map .filter .select .train_test_split .apply_chat_template tokenizer tokenizer.encode CompletionOnlyLM "
     "concatenate_datasets interleave_datasets";
 // Of TrainingArguments, those that are asked for where the script sets options that cannot be named.
-constexpr std::string_view kWeightiest =
+constexpr std::string_view kMemoryCriticalOptions =
     "per_device_train_batch_size gradient_accumulation_steps bf16 gradient_checkpointing deepspeed";
 
 bool contains_any(std::string_view text, std::string_view parts) {
@@ -97,7 +97,7 @@ class ScriptReader {
       const std::optional<std::string> value = values_.value_of(span);
       Fact fact = fact_of(name, value.value_or(std::string(source_.text(span))), span, span);
       fact.is_known = value.has_value();
-      if (!fact.value.empty()) facts_.add("arg." + option, std::move(fact), Rank::script_default);
+      if (!fact.value.empty()) facts_.add("arg." + option, std::move(fact), Precedence::script_default);
     }
   }
 
@@ -125,7 +125,7 @@ class ScriptReader {
         (before != nullptr && happens == Truth::maybe && lowercase(before->value) == lowercase(fact.value)))
       return;
     if (happens == Truth::maybe) std::tie(fact.is_known, fact.is_conditional) = std::pair(false, true);
-    facts_.add(key, std::move(fact), Rank::script);
+    facts_.add(key, std::move(fact), Precedence::script);
   }
 
   void add_keywords(const Call& call, std::string_view only = "") {
@@ -202,8 +202,8 @@ class ScriptReader {
     Fact fact = effect_of(call, std::string(source_.text({call.begin, call.inside.end + 1})));
     fact.is_known = false;
     facts_.add("script.changes.setattr", fact);
-    for (const std::string_view name : split(kWeightiest, ' '))
-      facts_.add(fmt::format("arg.{}", name), fact, Rank::script);
+    for (const std::string_view name : split(kMemoryCriticalOptions, ' '))
+      facts_.add(fmt::format("arg.{}", name), fact, Precedence::script);
   }
 
   // A config counts only where it is handed on. Returns whether any is, and the one that most surely is.
@@ -226,7 +226,7 @@ class ScriptReader {
     if (is_used == Truth::no) fact.value = "false";
     fact.is_known = is_used == Truth::no || (fact.is_known && is_used == Truth::yes);
     fact.is_conditional = is_used == Truth::maybe;
-    facts_.add(key, std::move(fact), Rank::script);
+    facts_.add(key, std::move(fact), Precedence::script);
   }
 
   void read_adapters() {
@@ -292,7 +292,7 @@ class ScriptReader {
                                                      : Span();
     if (std::optional<Fact> model =
             name.end == 0 ? std::nullopt : fact_for("arg.model_name_or_path", "from_pretrained", {name, name}))
-      facts_.add("arg.model_name_or_path", std::move(*model), Rank::script);
+      facts_.add("arg.model_name_or_path", std::move(*model), Precedence::script);
     add_keywords(call, kKeywords);
     add_hidden(call, "dtype");
   }
@@ -321,12 +321,12 @@ class ScriptReader {
       if (!call.positional.empty()) {
         if (std::optional<Fact> folder =
                 fact_for("arg.output_dir", "output_dir", {call.positional[0], call.positional[0]}))
-          facts_.add("arg.output_dir", std::move(*folder), Rank::script);
+          facts_.add("arg.output_dir", std::move(*folder), Precedence::script);
       }
       add_keywords(call);
-      add_hidden(call, kWeightiest);
+      add_hidden(call, kMemoryCriticalOptions);
       if (values_.keywords_of(call).is_complete)
-        facts_.add("place.arg", fact_of(callee, "", call.inside, call.inside), Rank::script);
+        facts_.add("place.arg", fact_of(callee, "", call.inside, call.inside), Precedence::script);
     } else if (callee.ends_with(".from_pretrained") && contains_any(callee, "Model ForCausalLM") &&
                !contains_any(callee, "Peft Config")) {
       read_load(call);

@@ -61,8 +61,8 @@ std::optional<Finding> finding_from(const Job& job, const Prediction& current, c
   const bool costs_gpu = is_notable(finding.gpu_bytes, current.gpu.peak_allocated_bytes);
   const bool costs_host = is_notable(finding.host_bytes, current.host.peak_bytes);
   const bool costs_time = is_notable(finding.step_seconds, current.step_seconds);
-  const bool mends = !current.can_run() && other.can_run();
-  const bool is_cause = mends || (!current.can_run() && (is_host_short ? costs_host : costs_gpu));
+  const bool fixes = !current.can_run() && other.can_run();
+  const bool is_cause = fixes || (!current.can_run() && (is_host_short ? costs_host : costs_gpu));
   if (!is_cause && !remedy.is_always_a_mistake) return std::nullopt;
   if (remedy.code == "needless-offload" && (other.verdict != Verdict::fits || !costs_time)) return std::nullopt;
 

@@ -9,7 +9,7 @@ namespace headroom {
 
 struct Remedy {
   std::function<void(Strategy&)> apply;
-  std::string code;  // empty for a change that mends no mistake
+  std::string code;  // empty for a change that fixes no mistake
   std::string cause;
   bool is_always_a_mistake = false;  // named even where the job fits
   bool changes_the_result = false;

@@ -35,7 +35,7 @@ struct Choices {
 };
 
 // A choice that a stack does not have.
-struct Lack {
+struct UnsupportedOption {
   const char* flag;
   std::string value;
 };

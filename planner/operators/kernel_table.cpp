@@ -31,7 +31,7 @@ void add_eager(OperatorRule& rule, const SampleSizes& sample, const Operator& op
   // A rank with only some of the heads draws the masks of all.
   const int64_t mask_elements = sample.rows * sample.tokens * context.tensor_ranks;
   const int64_t mask_workspace_bytes =
-      dropout_workspace_bytes(mask_elements, context) + (op.cut == Cut::none ? 0 : 4 * mask_elements);
+      dropout_workspace_bytes(mask_elements, context) + (op.cut == TensorParallelSplit::none ? 0 : 4 * mask_elements);
   const auto describe = [&](PassRule& pass, double sweeps) {
     pass.scratch.workspace_bytes = op.dropout > 0 ? mask_workspace_bytes : 0;
     pass.cost.flops = 2 * std::exchange(pass.cost.attention_flops, 0);  // the masked half is computed too

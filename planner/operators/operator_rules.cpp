@@ -30,7 +30,7 @@ void add_own_vocabulary(PassRule& pass, const RuleContext& context) {
 
 // A rank draws a sample's whole mask, and keeps its own part.
 int64_t mask_workspace_bytes(const Operator& op, int64_t width, const RuleContext& context) {
-  if (op.cut != Cut::tokens && op.cut != Cut::inputs) return dropout_workspace_bytes(context.seq_len * width, context);
+  if (op.cut != TensorParallelSplit::tokens && op.cut != TensorParallelSplit::inputs) return dropout_workspace_bytes(context.seq_len * width, context);
   const int64_t elements = context.seq_len * op.uncut_size;
   return dropout_workspace_bytes(elements, context) + (elements * bytes_of(context.dtype));
 }
@@ -53,7 +53,7 @@ OperatorRule lookup_rule(const Operator& op, int64_t width, const RuleContext& c
                     .backward = elementwise_rule(width, 5, 2, context)};
   rule.backward.scratch.temporary_bytes = {4 * context.tokens() * width};
   rule.backward.scratch.workspace_bytes = index_add_workspace_bytes(width, context);
-  if (op.cut == Cut::outputs) {
+  if (op.cut == TensorParallelSplit::outputs) {
     for (PassRule* pass : {&rule.forward, &rule.backward}) add_own_vocabulary(*pass, context);
   }
   if (op.padding_id) rule.backward.scratch.temporary_bytes.push_back(context.tokens());

@@ -8,7 +8,7 @@ namespace headroom {
 namespace {
 
 std::vector<size_t> parties_to(const Step& step, size_t stages) {
-  if (step.action == Action::relay) return {step.boundary, size_t{step.boundary} + 1};
+  if (step.action == Action::send_recv) return {step.boundary, size_t{step.boundary} + 1};
   if (step.axis == MeshAxis::ends) return {0, stages - 1};
   std::vector<size_t> all(stages);
   std::iota(all.begin(), all.end(), size_t{0});

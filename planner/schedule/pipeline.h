@@ -13,7 +13,7 @@ namespace headroom {
 // One pass over one micro-batch. It first receives its input, unless it begins at the end of the pipeline.
 struct Turn {
   bool is_backward = false;
-  bool sends_first = false;  // the last turn's result goes out in the same relay, since neither side would wait
+  bool sends_first = false;  // the last turn's result goes out in the same send/recv, since neither side would wait
   bool sends_last = false;   // its own result goes out at once
   bool is_final = false;     // of the update
 };

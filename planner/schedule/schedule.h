@@ -111,9 +111,9 @@ enum class Action : uint8_t {
   all_gather,       // source's share -> target's whole
   reduce_scatter,   // sums target over the ranks; only each rank's share of the result is kept
   all_reduce,       // sums target over the ranks; on the tensor axis, only the parameters that are not cut
-  post,             // input -> target, to be relayed
-  relay,            // with the stage across a boundary, at once: sends source, and makes what it receives
-  cast_vote,        // square_sum = zero, followed by whether this rank asks to stop
+  post,             // input -> target, to be sent to a neighbouring stage
+  send_recv,            // with the stage across a boundary, at once: sends source, and makes what it receives
+  write_stop_flag,        // square_sum = zero, followed by whether this rank asks to stop
   sum_squares,      // square_sum += gradients squared
   read_values,      // loss_sum and square_sum -> readings, for the host to decide by
   average_rows,     // Adafactor: gradients -> the rows' averages, and the columns' sums in exchange
@@ -123,8 +123,8 @@ enum class Action : uint8_t {
 constexpr auto names_of(Action /*tag*/) {
   return spellings("allocate", "zero", "release", "copy", "accumulate", "read weights", "write weights", "read state",
                    "write state", "read batch", "reread batch", "fill RoPE table", "forward", "backward",
-                   "add gradients", "stash", "unstash", "all-gather", "reduce-scatter", "all-reduce", "post", "relay",
-                   "cast vote", "sum squares", "read values", "average rows", "scale gradients", "update");
+                   "add gradients", "stash", "unstash", "all-gather", "reduce-scatter", "all-reduce", "post", "send/recv",
+                   "write stop flag", "sum squares", "read values", "average rows", "scale gradients", "update");
 }
 
 constexpr bool is_collective(Action action) {
@@ -197,7 +197,7 @@ struct Step {
   Phase phase{};
   Guard guard = Guard::always;
   MeshAxis axis{};        // of a step that communicates
-  uint16_t boundary = 0;  // of a relay: between this stage and the next
+  uint16_t boundary = 0;  // of a send/recv: between this stage and the next
   size_t group = kNone;
   size_t block = kNone;
   size_t op = kNone;
@@ -212,7 +212,7 @@ struct Step {
   uint32_t end_event = 0;
 
   // A rank starts these in the order of issue, whatever their lanes.
-  bool communicates() const { return is_collective(action) || action == Action::relay || cost.exchanges > 0; }
+  bool communicates() const { return is_collective(action) || action == Action::send_recv || cost.exchanges > 0; }
   bool crosses_stages() const { return communicates() && axis >= MeshAxis::pipeline; }
 };
 

@@ -128,7 +128,7 @@ class LifeChecker {
   // Returns the fault, if there is one.
   std::string advance(const Step& step, const Clock& now) {
     const bool may_stall_compute =
-        step.lane == Lane::compute && (step.axis == MeshAxis::tensor || step.action == Action::relay);
+        step.lane == Lane::compute && (step.axis == MeshAxis::tensor || step.action == Action::send_recv);
     if (step.communicates() && step.lane != Lane::network && !may_stall_compute)
       return "a collective must be on the network lane";
     const auto is_readings = [](const Use& use) { return use.role == Role::readings; };
@@ -206,7 +206,7 @@ void check_stages_meet(const Schedule& schedule, const NamedProgram& named) {
     const Step& first = step_at(together.front());
     for (const StageStep& at : together.subspan(1)) {
       const Step& step = step_at(at);
-      const bool transfers_match = step.action != Action::relay ||
+      const bool transfers_match = step.action != Action::send_recv ||
                                    (first.uses.size() == step.makes.size() && first.makes.size() == step.uses.size());
       if (transfers_match && std::tie(first.guard, first.cost.link_bytes) == std::tie(step.guard, step.cost.link_bytes))
         continue;

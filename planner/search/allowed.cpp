@@ -36,23 +36,23 @@ std::vector<Variant> variants_of(const Job& job, const Choices& choices, const A
   std::vector<Variant> variants = {{job, choices, {}}};
   const Strategy usual = with_defaults(job, choices);
   variants.front().choices.precision = usual.precision;
-  if (allowed[Freedom::precision] && !is_pure(usual.precision)) {
+  if (allowed[AllowedChange::precision] && !is_pure(usual.precision)) {
     const Precision pure =
         job.cluster.is_cpu() || job.cluster.gpu.has_bf16() ? Precision::pure_bf16 : Precision::pure_fp16;
     branch(variants, 1, "--precision " + name_of(pure), [pure](Variant& variant) { variant.choices.precision = pure; });
   }
-  if (allowed[Freedom::tuning] && choices.tuning == Tuning::full)
+  if (allowed[AllowedChange::tuning] && choices.tuning == Tuning::full)
     branch(variants, variants.size(), "--tuning lora", [](Variant& variant) { variant.choices.tuning = Tuning::lora; });
   const size_t before_optimizers = variants.size();
   for (const Optimizer optimizer : {Optimizer::adafactor, Optimizer::lomo}) {
-    if (!allowed[Freedom::optimizer] || optimizer == choices.optimizer) continue;
+    if (!allowed[AllowedChange::optimizer] || optimizer == choices.optimizer) continue;
     branch(variants, before_optimizers, "--optimizer " + name_of(optimizer),
            [optimizer](Variant& variant) { variant.choices.optimizer = optimizer; });
   }
   const size_t before_batches = variants.size();
   const int64_t batch = job.workload.global_batch;
   for (const int64_t samples : {4 * batch, 4 * job.cluster.gpus, job.cluster.gpus}) {
-    if (!allowed[Freedom::global_batch] || samples == batch || samples > kLargestBatch) continue;
+    if (!allowed[AllowedChange::global_batch] || samples == batch || samples > kLargestBatch) continue;
     branch(variants, before_batches, fmt::format("--global-batch {}", samples), [samples](Variant& variant) {
       variant.job.workload.global_batch = samples;
       variant.choices.grad_accum.reset();
@@ -66,7 +66,7 @@ double merit_of(const Variant& variant) {
   if (with_defaults(variant.job, variant.choices).micro_batch * variant.job.workload.seq_len > kMostMicroBatchTokens)
     return 0;
   if (!why_not_parallel(variant.job, variant.choices).empty() ||
-      rules_of(variant.choices.stack).first_lack(variant.job, variant.choices))
+      rules_of(variant.choices.stack).first_unsupported(variant.job, variant.choices))
     return 0;
   const std::optional<Prediction> fastest = find_fastest(variant.job, variant.choices);
   if (!fastest) return 0;
@@ -77,7 +77,7 @@ double merit_of(const Variant& variant) {
 
 Allowed parse_allowed(std::string_view list) {
   Allowed allowed;
-  for (const std::string_view name : split(list, ',')) allowed[parse_name<Freedom>(name, "--allow")] = true;
+  for (const std::string_view name : split(list, ',')) allowed[parse_name<AllowedChange>(name, "--allow")] = true;
   return allowed;
 }
 
@@ -90,7 +90,7 @@ void take_allowed_changes(Job& job, Choices& choices, const Allowed& allowed, st
     if (const double merit = merit_of(variant); merit > best_merit)
       std::tie(best, best_merit) = std::pair(variant, merit);
   }
-  if (!best && allowed[Freedom::seq_len]) {
+  if (!best && allowed[AllowedChange::seq_len]) {
     for (const Variant& variant : variants) {
       const int64_t tokens = longest_sequence_that_fits(variant.job, variant.choices);
       if (tokens > (best ? best->job.workload.seq_len : 0)) best.emplace(variant).job.workload.seq_len = tokens;

@@ -8,12 +8,12 @@
 
 namespace headroom {
 
-enum class Freedom : uint8_t { precision, optimizer, tuning, global_batch, seq_len };
-constexpr auto names_of(Freedom /*tag*/) {
+enum class AllowedChange : uint8_t { precision, optimizer, tuning, global_batch, seq_len };
+constexpr auto names_of(AllowedChange /*tag*/) {
   return spellings("precision", "optimizer", "tuning", "global-batch", "seq-len");
 }
 
-using Allowed = EnumMap<Freedom, bool>;
+using Allowed = EnumMap<AllowedChange, bool>;
 Allowed parse_allowed(std::string_view list);
 
 // Takes the variant of the job with the most tokens a second, and says in `notes` what changed. The sequence is cut

@@ -57,7 +57,7 @@ double collective_seconds(Action action, const Rings& rings, double bytes, doubl
 }
 
 // Both directions at once, as in one hop of a gather between two ranks.
-double relay_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
+double send_recv_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
   const int64_t stage_ranks = mesh.stride_of(MeshAxis::pipeline);
   const int64_t node_ranks = cluster.gpus_per_node();
   const int64_t first = step.boundary * stage_ranks;
@@ -117,7 +117,7 @@ double compute_seconds(const Cost& cost, const Cluster& cluster) {
 
 double communication_seconds(const Step& step, const Mesh& mesh, const Cluster& cluster) {
   if (!step.communicates()) return 0;
-  if (step.action == Action::relay) return relay_seconds(step, mesh, cluster);
+  if (step.action == Action::send_recv) return send_recv_seconds(step, mesh, cluster);
   const Cost& cost = step.cost;
   const Rings rings = rings_of(step.axis, mesh, cluster);
   if (is_collective(step.action))

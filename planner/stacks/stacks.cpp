@@ -23,13 +23,13 @@ namespace headroom {
 
 const StackRules& rules_of(Stack stack) {
   constexpr StackRules kPyTorch{hf::search,
-      hf::lower,          hf::take_defaults, hf::first_lack,      emulation::why_attention_cannot_run,
+      hf::lower,          hf::take_defaults, hf::first_unsupported,      emulation::why_attention_cannot_run,
       hf::best_attention, hf::add_obstacles, hf::assumed_settings};
   static constexpr std::array kRules = {
-      StackRules{native::search, lower_native, native::take_defaults, native::first_lack, native::why_attention_cannot_run,
+      StackRules{native::search, lower_native, native::take_defaults, native::first_unsupported, native::why_attention_cannot_run,
                  native::best_attention, native::add_obstacles, nullptr},
       kPyTorch, kPyTorch,
-      StackRules{megatron::search, megatron::lower, megatron::take_defaults, megatron::first_lack, emulation::why_attention_cannot_run,
+      StackRules{megatron::search, megatron::lower, megatron::take_defaults, megatron::first_unsupported, emulation::why_attention_cannot_run,
                  megatron::best_attention, megatron::add_obstacles, megatron::assumed_settings}};
   static_assert(kRules.size() == kCountOf<Stack>);
   return kRules.at(static_cast<size_t>(stack));
@@ -76,13 +76,13 @@ void check_stack_has(const Job& job, const Choices& choices) {
                     "FOLDER` writes the files for Trainer",
                     job.model->why_not_native));
   }
-  if (const std::optional<Lack> lack = rules_of(choices.stack).first_lack(job, choices)) {
+  if (const std::optional<UnsupportedOption> unsupported = rules_of(choices.stack).first_unsupported(job, choices)) {
     const bool is_split = choices.degrees().ranks() > 1;
-    const bool is_ours = is_split && job.model->why_not_native.empty() && !native::first_lack(job, choices);
+    const bool is_ours = is_split && job.model->why_not_native.empty() && !native::first_unsupported(job, choices);
     const Stack other =
-        is_ours ? Stack::native : (is_split && !megatron::first_lack(job, choices) ? Stack::megatron : Stack::hf);
+        is_ours ? Stack::native : (is_split && !megatron::first_unsupported(job, choices) ? Stack::megatron : Stack::hf);
     throw InputError(fmt::format(
-        "{}: '{}' is not supported by the {} stack; --stack {} has it{}{}", lack->flag, lack->value,
+        "{}: '{}' is not supported by the {} stack; --stack {} has it{}{}", unsupported->flag, unsupported->value,
         name_of(choices.stack), name_of(other), is_split && other == Stack::hf ? " without --tp or --pp" : "",
         is_native && other == Stack::hf ? ", and `headroom plan --emit FOLDER` writes the files for Trainer" : ""));
   }

@@ -18,7 +18,7 @@ struct StackRules {
   Schedule (*lower)(const Job&, const Strategy&);
   // Of the precision, the attention and whatever else is the stack's own.
   void (*take_defaults)(const Job&, const Choices&, Strategy&);
-  std::optional<Lack> (*first_lack)(const Job&, const Choices&);
+  std::optional<UnsupportedOption> (*first_unsupported)(const Job&, const Choices&);
   // Empty where it can.
   std::string (*why_attention_cannot_run)(Attention, const Job&, const Strategy&);
   Attention (*best_attention)(const Job&, const Strategy&);

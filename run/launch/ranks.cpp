@@ -114,17 +114,17 @@ class RankProcesses {
 
 }  // namespace
 
-void become_rank(const Seat& seat, const std::vector<std::string>& words) {
+void become_rank(const RankEnvironment& environment, const std::vector<std::string>& words) {
   std::vector<std::string> arguments = {find_runtime(), kJoinOption};
   arguments.insert(arguments.end(), words.begin(), words.end());
   std::vector<char*> pointers(arguments.size() + 1);
   std::ranges::transform(arguments, pointers.begin(), [](std::string& word) { return word.data(); });
-  set_rank_environment(seat.threads, seat.is_on_loopback);
+  set_rank_environment(environment.threads, environment.is_on_loopback);
   execv(pointers.front(), pointers.data());
   throw RunError(fmt::format("cannot start {}: {}", arguments.front(), std::strerror(errno)));
 }
 
-void LocalTeam::try_devices(const fs::path& run_folder, const RunSpec& spec) {
+void LocalLauncher::try_devices(const fs::path& run_folder, const RunSpec& spec) {
   RunSpec trial = spec;
   trial.only_opens_device = true;
   run(run_folder, trial);
@@ -144,7 +144,7 @@ void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cl
   processes.wait(run_folder, can_save);
 }
 
-std::vector<RankReport> LocalTeam::run(const fs::path& run_folder, const RunSpec& spec) {
+std::vector<RankReport> LocalLauncher::run(const fs::path& run_folder, const RunSpec& spec) {
   const Cluster& cluster = spec.job.cluster;
   const bool is_dry = cluster.device == DeviceKind::dry;
   const std::vector<int64_t> ranks = spaced_ranks(cluster, is_dry ? spec.strategy.degrees.pipeline : cluster.gpus);

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "run/launch/runtime_program.h"
-#include "run/launch/seat.h"
-#include "run/launch/team.h"
+#include "run/launch/rank_environment.h"
+#include "run/launch/launcher.h"
 
 namespace headroom {
 
@@ -18,7 +18,7 @@ void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cl
                    std::span<const int64_t> ranks, bool can_save = false);
 
 // One process for each rank, or on the dry device one for each stage.
-class LocalTeam final : public Team {
+class LocalLauncher final : public Launcher {
  public:
   void check_can_run() const override { find_runtime(); }
   void try_devices(const fs::path& run_folder, const RunSpec& spec) override;
@@ -27,6 +27,6 @@ class LocalTeam final : public Team {
 
 inline constexpr const char* kJoinOption = "--join";
 // Replaces this process with the runtime, which takes the same command after kJoinOption.
-[[noreturn]] void become_rank(const Seat& seat, const std::vector<std::string>& words);
+[[noreturn]] void become_rank(const RankEnvironment& environment, const std::vector<std::string>& words);
 
 }  // namespace headroom

@@ -105,7 +105,7 @@ void check_can_resume(const RunSpec& spec) {
       fmt::format("--steps: {} is already past update {}", checkpoint.string(), spec.hyperparameters.steps));
 }
 
-std::string with_way_on(const std::string& failure, const fs::path& checkpoints) {
+std::string with_resume_hint(const std::string& failure, const fs::path& checkpoints) {
   const std::vector<fs::path> kept = list_checkpoints(checkpoints);
   if (kept.empty()) return failure;
   return fmt::format("{}. {} is kept, and --resume goes on from it", failure, kept.front().string());

@@ -14,7 +14,7 @@ int64_t first_start_of(const fs::path& checkpoints);
 // Throws InputError, naming what differs, unless the newest checkpoint that can be read is of this very run.
 void check_can_resume(const RunSpec& spec);
 // Adds the newest checkpoint, if there is one.
-std::string with_way_on(const std::string& failure, const fs::path& checkpoints);
+std::string with_resume_hint(const std::string& failure, const fs::path& checkpoints);
 
 // When the run must have ended, in Unix seconds: after --time-limit, or with Slurm's job. 0 is never.
 double deadline_of(const std::optional<std::string>& time_limit);

@@ -264,8 +264,8 @@ class Rank {
 
 void measure_machine(const fs::path& run_folder, int rank, const FailureHandler& on_failure) {
   const CalibrationRequest request = read_calibration_request(run_folder);
-  const Meeting meeting(run_folder / "meeting", rank, static_cast<int>(request.ranks));
-  Rank timed(request, {meeting, "all", rank, meeting.ranks()}, on_failure);
+  const ControlStore control(run_folder / "control", rank, static_cast<int>(request.ranks));
+  Rank timed(request, {control, "all", rank, control.ranks()}, on_failure);
   // The first round loads kernels and touches pages. The others each visit every probe, so that a slow spell spoils
   // one time of many probes, and not all the times of one.
   timed.measure_round();

@@ -5,15 +5,15 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/collectives/meeting.h"
+#include "runtime/collectives/control_store.h"
 
 namespace headroom {
 
 using Tensors = std::vector<at::Tensor>;
 
-// One group of a meeting's ranks, and this rank's place in it.
+// One group of the job's ranks, and this rank's place in it.
 struct Rendezvous {
-  const Meeting& meeting;
+  const ControlStore& control;
   std::string group;
   int rank = 0;
   int ranks = 1;
@@ -43,7 +43,7 @@ std::unique_ptr<Collectives> make_lone_rank();
 // being freed.
 at::Tensor borrowed(const at::Tensor& tensor);
 
-// Listens on loopback only, unless the meeting spans machines.
+// Listens on loopback only, unless the job spans machines.
 std::unique_ptr<Collectives> connect_gloo(const Rendezvous& rendezvous);
 
 }  // namespace headroom

@@ -8,14 +8,14 @@ namespace headroom {
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Rendezvous& rendezvous) {
   using Gloo = c10d::ProcessGroupGloo;
   const auto options = Gloo::Options::create(kCollectiveTimeout);
-  if (rendezvous.meeting.is_on_loopback()) {
+  if (rendezvous.control.is_on_loopback()) {
     options->devices.push_back(Gloo::createDeviceForHostname("127.0.0.1"));
   } else if (const std::optional<std::string> interface = environment_variable("GLOO_SOCKET_IFNAME")) {
     options->devices.push_back(Gloo::createDeviceForInterface(*interface));
   } else {
     options->devices.push_back(Gloo::createDefaultDevice());
   }
-  return c10::make_intrusive<Gloo>(rendezvous.meeting.store_for(rendezvous.group), rendezvous.rank, rendezvous.ranks,
+  return c10::make_intrusive<Gloo>(rendezvous.control.store_for(rendezvous.group), rendezvous.rank, rendezvous.ranks,
                                    options);
 }
 

@@ -27,11 +27,11 @@ void wait_for(const c10::intrusive_ptr<c10d::Work>& work) {
 class NcclCollectives final : public Collectives {
  public:
   NcclCollectives(const Rendezvous& rendezvous, at::Device device) {
-    const auto store = rendezvous.meeting.store_for(rendezvous.group);
+    const auto store = rendezvous.control.store_for(rendezvous.group);
     const auto options = NcclBackend::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kCollectiveTimeout;
     backend_ = c10::make_intrusive<NcclBackend>(store, rendezvous.rank, rendezvous.ranks, options);
-    // NCCL takes its memory now, before the allocator does. That for relays comes in the rehearsal.
+    // NCCL takes its memory now, before the allocator does. That for sends and receives comes in the rehearsal.
     backend_->eagerConnectSingleDevice(device);
   }
 

@@ -17,7 +17,7 @@ class BufferTable {
  public:
   BufferTable(const Schedule& schedule, const RankSchedule& rank_schedule, int64_t rank, Device& device);
 
-  // Of the steps that follow on the compute lane.
+  // Selects the micro-batch in flight whose buffers later steps on the compute lane use.
   void enter_frame(size_t frame) { frame_ = frame; }
 
   void allocate(BufferId id);

@@ -124,8 +124,8 @@ void Executor::execute(const Step& step, size_t frame, const MicroBatch* batch, 
       run_collective(step);
       break;
     case Action::post:
-    case Action::relay:
-      run_relay(step, *batch);
+    case Action::send_recv:
+      run_send_recv(step, *batch);
       break;
     case Action::sum_squares:
       add_squared_gradients(step, buffers_);
@@ -143,7 +143,7 @@ void Executor::execute(const Step& step, size_t frame, const MicroBatch* batch, 
     case Action::read_batch:
     case Action::reread_batch:
     case Action::fill_rope:
-    case Action::cast_vote:
+    case Action::write_stop_flag:
     case Action::read_values:
       if (setup_.device.has_values()) run_host_step(step, batch, inputs);
       break;
@@ -202,7 +202,7 @@ void Executor::run_operator(const Step& step, const MicroBatch* batch) {
   };
   // The ranks' outputs are summed, so only one of them adds the bias.
   const int64_t tensor_rank = schedule_.mesh.index_of(setup_.rank, MeshAxis::tensor);
-  const size_t bias = op.cut == Cut::inputs && tensor_rank > 0 ? kNone : op.bias;
+  const size_t bias = op.cut == TensorParallelSplit::inputs && tensor_rank > 0 ? kNone : op.bias;
   const OperatorCall call{.op = op,
                           .context = context_,
                           .batch = {batch, buffers_.tensor(step, Role::batch)},
@@ -245,7 +245,7 @@ void Executor::run_collective(const Step& step) {
   }
 }
 
-void Executor::run_relay(const Step& step, const MicroBatch& batch) {
+void Executor::run_send_recv(const Step& step, const MicroBatch& batch) {
   if (step.action == Action::post) {
     const at::Tensor value = buffers_.tensor(step, Role::input);
     posted_bytes_ = static_cast<int64_t>(value.nbytes());
@@ -273,7 +273,7 @@ void Executor::run_host_step(const Step& step, const MicroBatch* batch, const Pr
     write_batch(*batch, span_of<std::byte>(buffers_.tensor(step, Role::target)));
   } else if (step.action == Action::fill_rope) {
     fill_rope(buffers_.tensor(step, Role::target));
-  } else if (step.action == Action::cast_vote) {
+  } else if (step.action == Action::write_stop_flag) {
     std::ranges::copy(std::array{0.0F, inputs.asks_to_stop ? 1.0F : 0.0F},
                       span_of<float>(buffers_.tensor(step, Role::square_sum)).begin());
   } else if (step.action == Action::read_values) {

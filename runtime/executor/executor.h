@@ -62,7 +62,7 @@ class Executor {
   void run_copy(const Step& step, size_t frame);
   void run_operator(const Step& step, const MicroBatch* batch);
   void run_stash(const Step& step, size_t frame);
-  void run_relay(const Step& step, const MicroBatch& batch);
+  void run_send_recv(const Step& step, const MicroBatch& batch);
   void run_collective(const Step& step);
   void run_host_step(const Step& step, const MicroBatch* batch, const ProgramInputs& inputs);
   void fill_rope(const at::Tensor& table) const;

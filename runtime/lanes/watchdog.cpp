@@ -1,6 +1,6 @@
 #include "runtime/lanes/watchdog.h"
 
-#include "runtime/collectives/meeting.h"
+#include "runtime/collectives/control_store.h"
 #include "support/units.h"
 
 namespace headroom {
@@ -21,11 +21,11 @@ Watchdog::Task::Task(Watchdog& watchdog, Lane lane, const char* literal_name, do
 
 Watchdog::Task::~Task() { watchdog_.running_[lane_].name.store(nullptr, std::memory_order_relaxed); }
 
-Watchdog::Watchdog(const Meeting& meeting, double patience_seconds, FailureHandler on_failure)
-    : meeting_(meeting),
+Watchdog::Watchdog(const ControlStore& control, double timeout_seconds, FailureHandler on_failure)
+    : control_(control),
       on_failure_(std::move(on_failure)),
-      patience_seconds_(patience_seconds),
-      beater_(&Watchdog::beat, this),
+      timeout_seconds_(timeout_seconds),
+      beater_(&Watchdog::heartbeat, this),
       judge_(&Watchdog::judge, this) {}
 
 Watchdog::~Watchdog() {
@@ -39,27 +39,27 @@ Watchdog::~Watchdog() {
   }
 }
 
-void Watchdog::set_patience(double seconds) {
+void Watchdog::set_hang_timeout(double seconds) {
   const std::scoped_lock lock(mutex_);
-  patience_seconds_ = seconds;
+  timeout_seconds_ = seconds;
   changed_.notify_all();
 }
 
 double Watchdog::tick(std::unique_lock<std::mutex>& lock, const bool& stops) {
-  const double patience = patience_seconds_;
-  const bool is_cut_short = changed_.wait_for(lock, std::chrono::duration<double>(kTickShare * patience),
-                                              [&] { return stops || patience != patience_seconds_; });
+  const double timeout = timeout_seconds_;
+  const bool is_cut_short = changed_.wait_for(lock, std::chrono::duration<double>(kTickShare * timeout),
+                                              [&] { return stops || timeout != timeout_seconds_; });
   if (stops) return -1;
-  return is_cut_short ? 0 : kTickShare * patience;
+  return is_cut_short ? 0 : kTickShare * timeout;
 }
 
-void Watchdog::beat() {
-  if (meeting_.ranks() == 1) return;
+void Watchdog::heartbeat() {
+  if (control_.ranks() == 1) return;
   try {
     int64_t last_beats = 0;
     for (std::unique_lock lock(mutex_); tick(lock, stops_beating_) >= 0;) {
       lock.unlock();
-      const int64_t beats = meeting_.beat();
+      const int64_t beats = control_.heartbeat();
       lock.lock();
       store_silent_seconds_ = 0;
       if (beats != std::exchange(last_beats, beats)) next_rank_silent_seconds_ = 0;
@@ -72,18 +72,18 @@ void Watchdog::beat() {
 void Watchdog::judge() {
   std::unique_lock lock(mutex_);
   for (double seconds = 0; (seconds = tick(lock, stops_judging_)) >= 0;) {
-    const std::string advice = " (--hang-timeout is " + format_duration(patience_seconds_) + ")";
+    const std::string advice = " (--hang-timeout is " + format_duration(timeout_seconds_) + ")";
     store_silent_seconds_ += seconds;
     next_rank_silent_seconds_ += seconds;
-    if (meeting_.ranks() > 1 && next_rank_silent_seconds_ > kSilentShare * patience_seconds_) {
-      const bool is_cut_off = meeting_.is_hosted() && store_silent_seconds_ > next_rank_silent_seconds_ / 2;
-      const int silent = is_cut_off ? 0 : (meeting_.rank() + 1) % meeting_.ranks();
+    if (control_.ranks() > 1 && next_rank_silent_seconds_ > kSilentShare * timeout_seconds_) {
+      const bool is_cut_off = control_.is_hosted() && store_silent_seconds_ > next_rank_silent_seconds_ / 2;
+      const int silent = is_cut_off ? 0 : (control_.rank() + 1) % control_.ranks();
       on_failure_(OtherRankFailed("rank " + std::to_string(silent) + " has stopped answering" + advice));
     }
     for (Running& task : running_.values) {
       const char* const name = task.name;
       task.seconds += seconds;
-      if (name != nullptr && task.seconds > kStuckShare * patience_seconds_)
+      if (name != nullptr && task.seconds > kStuckShare * timeout_seconds_)
         on_failure_(RunError("it hangs in its step '" + std::string(name) + "'" + advice));
     }
   }

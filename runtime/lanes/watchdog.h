@@ -10,7 +10,7 @@
 
 namespace headroom {
 
-class Meeting;
+class ControlStore;
 
 class Watchdog {
  public:
@@ -27,12 +27,12 @@ class Watchdog {
     Lane lane_;
   };
 
-  Watchdog(const Meeting& meeting, double patience_seconds, FailureHandler on_failure);
+  Watchdog(const ControlStore& control, double timeout_seconds, FailureHandler on_failure);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
-  void set_patience(double seconds);
+  void set_hang_timeout(double seconds);
 
  private:
   // Lanes take no lock here, which would order them, and so hide their races from ThreadSanitizer.
@@ -44,14 +44,14 @@ class Watchdog {
   // Returns the seconds that passed, or a negative number once `stops` is set.
   double tick(std::unique_lock<std::mutex>& lock, const bool& stops);
   // Apart from the judge, since a store whose host hangs never answers.
-  void beat();
+  void heartbeat();
   void judge();
 
-  const Meeting& meeting_;
+  const ControlStore& control_;
   FailureHandler on_failure_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  double patience_seconds_;
+  double timeout_seconds_;
   EnumMap<Lane, Running> running_;
   double next_rank_silent_seconds_ = 0;
   double store_silent_seconds_ = 0;

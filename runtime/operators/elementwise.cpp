@@ -29,13 +29,13 @@ bool is_swiglu_on_cpu(const OperatorCall& call) {
 // The sample's whole mask is drawn, so that no element depends on how the ranks divide it.
 void draw_own_part(const OperatorCall& call, size_t sample, const at::Tensor& masks) {
   const std::vector<int64_t>& starts = call.batch.host->starts;
-  const int64_t own_first = call.op.cut == Cut::tokens ? call.tensor_rank * masks.size(0) : 0;
+  const int64_t own_first = call.op.cut == TensorParallelSplit::tokens ? call.tensor_rank * masks.size(0) : 0;
   const int64_t first = std::max(starts[sample], own_first);
   const int64_t tokens = std::min(starts[sample + 1], own_first + masks.size(0)) - first;
   if (tokens <= 0) return;
   const at::Tensor whole = at::empty({starts[sample + 1] - starts[sample], call.op.uncut_size}, masks.options());
   draw_dropout_mask(call, sample, whole);
-  const int64_t first_column = call.op.cut == Cut::inputs ? call.tensor_rank * masks.size(1) : 0;
+  const int64_t first_column = call.op.cut == TensorParallelSplit::inputs ? call.tensor_rank * masks.size(1) : 0;
   const at::Tensor part =
       whole.narrow(0, first - starts[sample], tokens).slice(1, first_column, first_column + masks.size(1));
   masks.narrow(0, first - own_first, tokens).zero_().narrow(1, 0, part.size(1)).copy_(part);
@@ -86,7 +86,7 @@ void draw_dropout_mask(const OperatorCall& call, size_t sample, const at::Tensor
 at::Tensor dropout_factors(const OperatorCall& call, const at::Tensor& like) {
   const at::Tensor factors = new_like(like);
   for (size_t sample = 0; sample < call.batch.samples(); ++sample) {
-    if (call.op.cut == Cut::tokens || call.op.cut == Cut::inputs) {
+    if (call.op.cut == TensorParallelSplit::tokens || call.op.cut == TensorParallelSplit::inputs) {
       draw_own_part(call, sample, factors);
     } else {
       draw_dropout_mask(call, sample, call.batch.rows_of(sample, factors));

@@ -89,7 +89,7 @@ Tensors run_loss(const OperatorCall& call, bool with_gradients) {
   const bool needs_narrow_copy = with_gradients && input.scalar_type() != at::kFloat;
   const at::Tensor all_gradients = needs_narrow_copy ? at::empty(all_logits.sizes(), input.options()) : all_logits;
   std::optional<PartialCrossEntropy> partial;
-  if (call.op.cut != Cut::none) partial.emplace(call, chunk_tokens);
+  if (call.op.cut != TensorParallelSplit::none) partial.emplace(call, chunk_tokens);
 
   for (int64_t first = 0; first < tokens; first += chunk_tokens) {
     const int64_t count = std::min(chunk_tokens, tokens - first);

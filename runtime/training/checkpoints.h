@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "runtime/collectives/meeting.h"
+#include "runtime/collectives/control_store.h"
 #include "runtime/executor/executor.h"
 
 namespace headroom {
@@ -11,8 +11,8 @@ namespace headroom {
 Watchdog::Task flushing(Watchdog& watchdog, const fs::path& file);
 
 // All ranks call these together.
-void save_checkpoint(const RunSpec& spec, const Progress& progress, Executor& executor, Meeting& meeting);
+void save_checkpoint(const RunSpec& spec, const Progress& progress, Executor& executor, ControlStore& control);
 // Restores the newest that is whole, and names any newer one. Empty where there are none; throws where all are damaged.
-std::optional<Progress> restore_checkpoint(const RunSpec& spec, Executor& executor, Meeting& meeting);
+std::optional<Progress> restore_checkpoint(const RunSpec& spec, Executor& executor, ControlStore& control);
 
 }  // namespace headroom

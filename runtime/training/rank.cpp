@@ -26,7 +26,7 @@ std::unique_ptr<Device> make_device(const RunSpec& spec, [[maybe_unused]] int lo
 }
 
 // Only along the axes that the rank's stage uses. A group is named by its first rank.
-EnumMap<MeshAxis, std::unique_ptr<Collectives>> connect(Device& device, const Meeting& meeting,
+EnumMap<MeshAxis, std::unique_ptr<Collectives>> connect(Device& device, const ControlStore& control,
                                                         const Schedule& schedule, int64_t rank) {
   const Mesh& mesh = schedule.mesh;
   const std::vector<Step>& steps =
@@ -38,7 +38,7 @@ EnumMap<MeshAxis, std::unique_ptr<Collectives>> connect(Device& device, const Me
         std::ranges::any_of(steps, [axis](const Step& step) { return step.communicates() && step.axis == axis; });
     const std::string name = name_of(axis) + " " + std::to_string(rank - (index * mesh.stride_of(axis)));
     groups[axis] = is_used
-                       ? device.connect({meeting, name, static_cast<int>(index), static_cast<int>(mesh.size_of(axis))})
+                       ? device.connect({control, name, static_cast<int>(index), static_cast<int>(mesh.size_of(axis))})
                        : make_lone_rank();
   }
   return groups;
@@ -72,7 +72,7 @@ FailureHandler ending_with(int64_t rank, std::function<void(const std::string&)>
   };
 }
 
-RankReport run_rank(const RunSpec& spec, Meeting& meeting, Watchdog& watchdog, int local_rank, StepObserver observer,
+RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchdog, int local_rank, StepObserver observer,
                const FailureHandler& on_failure) {
   const Schedule schedule = lower_native_for_run(spec.job, spec.strategy);
   verify(schedule);
@@ -81,17 +81,17 @@ RankReport run_rank(const RunSpec& spec, Meeting& meeting, Watchdog& watchdog, i
   if (spec.only_opens_device) return {};
 
   // A dry rank meets nobody, and stands for its stage.
-  const int64_t rank = spec.job.cluster.device == DeviceKind::dry ? local_rank : meeting.rank();
-  const auto groups = connect(*device, meeting, schedule, rank);
+  const int64_t rank = spec.job.cluster.device == DeviceKind::dry ? local_rank : control.rank();
+  const auto groups = connect(*device, control, schedule, rank);
   const std::unique_ptr<Lanes> lanes =
-      shuffle_seed ? make_shuffled_lanes(*device, std::stoull(*shuffle_seed) + static_cast<uint64_t>(meeting.rank()))
+      shuffle_seed ? make_shuffled_lanes(*device, std::stoull(*shuffle_seed) + static_cast<uint64_t>(control.rank()))
                    : make_threaded_lanes(*device, on_failure);
   Executor executor(spec, schedule,
                     {rank, *device, *lanes, groups, watchdog, shuffle_seed.has_value(), std::move(observer)});
   const int64_t host_bytes_before = device->host_peak_bytes();
   RankReport report;
   try {
-    report = train(spec, executor, meeting);
+    report = train(spec, executor, control);
   } catch (const std::exception& error) {
     on_failure(error);
   }
@@ -101,7 +101,7 @@ RankReport run_rank(const RunSpec& spec, Meeting& meeting, Watchdog& watchdog, i
   report.host_peak_bytes = device->host_peak_bytes();
   report.host_growth_bytes = report.host_peak_bytes - host_bytes_before;
   // No rank closes its connections while another may still be reading from them.
-  meeting.exchange("");
+  control.exchange("");
   return report;
 }
 
@@ -117,10 +117,10 @@ int run_local_rank(const fs::path& run_folder, int rank, StepObserver observer) 
     }
     const RunSpec spec = read_run_spec(run_folder);
     const bool is_alone = spec.job.cluster.device == DeviceKind::dry || spec.only_opens_device;
-    Meeting meeting(run_folder / (is_alone ? "alone-" + std::to_string(rank) : "meeting"), is_alone ? 0 : rank,
+    ControlStore control(run_folder / (is_alone ? "alone-" + std::to_string(rank) : "control"), is_alone ? 0 : rank,
                     is_alone ? 1 : static_cast<int>(spec.job.cluster.gpus));
-    Watchdog watchdog(meeting, spec.hang_seconds, on_failure);
-    write_rank_report(run_folder, rank, run_rank(spec, meeting, watchdog, rank, std::move(observer), on_failure));
+    Watchdog watchdog(control, spec.hang_seconds, on_failure);
+    write_rank_report(run_folder, rank, run_rank(spec, control, watchdog, rank, std::move(observer), on_failure));
   } catch (const std::exception& error) {
     on_failure(error);
   }

@@ -35,19 +35,19 @@ void rehearse(const RunSpec& spec, Executor& executor) {
 
 class Trainer {
  public:
-  Trainer(const RunSpec& spec, Executor& executor, Meeting& meeting)
+  Trainer(const RunSpec& spec, Executor& executor, ControlStore& control)
       : spec_(spec),
         values_(spec.hyperparameters),
         executor_(executor),
-        meeting_(meeting),
+        control_(control),
         scales_loss_(spec.strategy.compute_dtype() == DType::fp16),
-        seat_{executor.schedule().mesh.index_of(meeting.rank(), MeshAxis::data),
+        share_{executor.schedule().mesh.index_of(control.rank(), MeshAxis::data),
               executor.schedule().mesh.size_of(MeshAxis::data), spec.strategy.micro_batch},
         file_(spec.paths.train_tokens),
         order_(file_.entries().size(), spec.job.workload.global_batch, values_.seed, values_.shuffles),
         progress_(
-            restore_checkpoint(spec, executor, meeting).value_or(Progress{.loss_scale = values_.initial_loss_scale})),
-        log_(meeting.rank() == 0 ? spec.paths.metrics : fs::path(), progress_.step, values_.steps),
+            restore_checkpoint(spec, executor, control).value_or(Progress{.loss_scale = values_.initial_loss_scale})),
+        log_(control.rank() == 0 ? spec.paths.metrics : fs::path(), progress_.step, values_.steps),
         deadline_(spec) {
     if (!scales_loss_) progress_.loss_scale = 1;
   }
@@ -64,7 +64,7 @@ class Trainer {
       const bool evaluates = is_last || (values_.eval_every_steps > 0 && record.step % values_.eval_every_steps == 0);
       if (evaluates && !spec_.paths.eval_tokens.empty()) record.eval_loss = evaluate();
       deadline_.note_update(seconds_since(started));
-      if (meeting_.rank() == 0) log_.add(record, std::ranges::max(executor_.measured_peak_bytes().values));
+      if (control_.rank() == 0) log_.add(record, std::ranges::max(executor_.measured_peak_bytes().values));
       if (record.step == 1 && std::isfinite(record.loss)) report.first_loss = progress_.first_loss = record.loss;
       report.last_loss = record.loss;
       if (can_stop && ((stops && !is_last) || record.step % values_.save_every_steps == 0)) save();
@@ -79,12 +79,12 @@ class Trainer {
   // As in Trainer, a step that overflows uses up its samples, but does not move the learning rate on.
   StepRecord update(bool asks_to_stop, bool& stops) {
     const int64_t step = ++progress_.step;
-    Dealer dealer(file_, order_.samples_of_update(step - 1), seat_,
+    DistributedSampler sampler(file_, order_.samples_of_update(step - 1), share_,
                   derive_seed({values_.seed, kDropoutStream, static_cast<uint64_t>(step)}));
     const UpdateSettings settings{values_, progress_.applied_updates + 1,
                                   learning_rate(values_, progress_.applied_updates), progress_.loss_scale};
     const auto next_batch = [&] {
-      MicroBatch batch = dealer.next();
+      MicroBatch batch = sampler.next();
       batch.target_weight *= static_cast<float>(settings.loss_scale);
       return batch;
     };
@@ -92,7 +92,7 @@ class Trainer {
         executor_.programs().step, {.next_batch = next_batch, .update = settings, .asks_to_stop = asks_to_stop});
     stops = readings.any_asks_to_stop;
 
-    StepRecord record{step, readings.loss, readings.gradient_norm, settings.lr, dealer.total_tokens()};
+    StepRecord record{step, readings.loss, readings.gradient_norm, settings.lr, sampler.total_tokens()};
     record.is_skipped = !std::isfinite(readings.gradient_norm);
     if (scales_loss_) record.loss_scale = settings.loss_scale;
     if (scales_loss_ ? record.is_skipped && settings.loss_scale < 2
@@ -117,26 +117,26 @@ class Trainer {
     const TokenFile file(spec_.paths.eval_tokens);
     std::vector<size_t> sequences(file.entries().size());
     std::iota(sequences.begin(), sequences.end(), size_t{0});
-    Dealer dealer(file, sequences, seat_, /*dropout_seed=*/0);
+    DistributedSampler sampler(file, sequences, share_, /*dropout_seed=*/0);
     double loss = 0;
-    for (int64_t rounds = ceil_div(std::ssize(sequences), seat_.ranks * seat_.micro_batch); rounds > 0; --rounds)
-      loss += executor_.run(executor_.programs().evaluate, {.next_batch = [&dealer] { return dealer.next(); }}).loss;
+    for (int64_t rounds = ceil_div(std::ssize(sequences), share_.ranks * share_.micro_batch); rounds > 0; --rounds)
+      loss += executor_.run(executor_.programs().evaluate, {.next_batch = [&sampler] { return sampler.next(); }}).loss;
     return loss;
   }
 
   void save() {
     const auto started = Clock::now();
     log_.sync();
-    save_checkpoint(spec_, progress_, executor_, meeting_);
+    save_checkpoint(spec_, progress_, executor_, control_);
     deadline_.note_save(seconds_since(started));
   }
 
   const RunSpec& spec_;
   const Hyperparameters& values_;
   Executor& executor_;
-  Meeting& meeting_;
+  ControlStore& control_;
   bool scales_loss_;
-  Dealer::Seat seat_;
+  DistributedSampler::Share share_;
   TokenFile file_;
   SampleOrder order_;
   Progress progress_;
@@ -146,13 +146,13 @@ class Trainer {
 
 }  // namespace
 
-RankReport train(const RunSpec& spec, Executor& executor, Meeting& meeting) {
+RankReport train(const RunSpec& spec, Executor& executor, ControlStore& control) {
   const WeightFiles files(spec);
   const auto started = Clock::now();
   executor.run(executor.programs().load, {.files = &files});
   const double load_seconds = seconds_since(started);
   rehearse(spec, executor);
-  RankReport report = spec.hyperparameters.steps > 0 ? Trainer(spec, executor, meeting).run() : RankReport{};
+  RankReport report = spec.hyperparameters.steps > 0 ? Trainer(spec, executor, control).run() : RankReport{};
   report.load_seconds = load_seconds;
   if (spec.job.workload.saves && report.finished_steps == spec.hyperparameters.steps) {
     executor.run(executor.programs().save, {.files = &files});

@@ -1,12 +1,12 @@
 #pragma once
 
-#include "runtime/collectives/meeting.h"
+#include "runtime/collectives/control_store.h"
 #include "runtime/executor/executor.h"
 
 namespace headroom {
 
 // One rank's whole run: load, rehearse the worst case, restore, train, evaluate, save.
 // It fills in the steps, the losses and the step time.
-RankReport train(const RunSpec& spec, Executor& executor, Meeting& meeting);
+RankReport train(const RunSpec& spec, Executor& executor, ControlStore& control);
 
 }  // namespace headroom

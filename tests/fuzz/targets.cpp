@@ -13,7 +13,7 @@
 #include "run/checkpoints/slices.h"
 #include "planner/job/plan_file.h"
 #include "run/launch/resumption.h"
-#include "run/launch/seat.h"
+#include "run/launch/rank_environment.h"
 #include "app/report/capacity/request.h"
 #include "importers/carry_over.h"
 #include "importers/readers/readers.h"

@@ -58,7 +58,7 @@ def random_set_up(draw):
 
 def test_whatever_fix_writes_fits(tmp_path):
     draw = random.Random(7)
-    mended = 0
+    fixed = 0
     for trial in range(30):
         folder = write(tmp_path / str(trial), random_set_up(draw))
         hardware = ["--gpu", draw.choice(["a100-40gb", "v100-32gb"]), "--gpus", 4]
@@ -67,8 +67,8 @@ def test_whatever_fix_writes_fits(tmp_path):
         if result["fix"]["written"]:
             assert check(folder / "fixed", "go.sh", *hardware)["verdict"] == "fits", folder
             subprocess.run(["bash", "-n", folder / "fixed" / "go.sh"], check=True)
-            mended += result["verdict"] != "fits"
-    assert mended >= 20
+            fixed += result["verdict"] != "fits"
+    assert fixed >= 20
 
 
 @pytest.mark.parametrize(

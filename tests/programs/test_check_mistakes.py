@@ -68,7 +68,7 @@ def test_bad_input_gets_one_line_with_its_place(tmp_path, files, message):
 
 
 @pytest.mark.parametrize(
-    ("options", "verdict", "code", "mended"),
+    ("options", "verdict", "code", "fixed"),
     [
         ("--bf16 --fp16", "invalid", "two-precisions", "--bf16 --fp16 False"),
         ("--gradient_checkpoint True", "tight", "misspelt-option", "--gradient_checkpointing True"),
@@ -76,11 +76,11 @@ def test_bad_input_gets_one_line_with_its_place(tmp_path, files, message):
         ("--max_seq_lenght=64", "tight", "misspelt-option", "--max_seq_length=64"),
     ],
 )
-def test_a_slip_among_the_options_is_named_and_mended(tmp_path, options, verdict, code, mended):
+def test_a_slip_among_the_options_is_named_and_mended(tmp_path, options, verdict, code, fixed):
     write(tmp_path, {"go.sh": f"{SMALL} --per_device_train_batch_size 1 --min_length 2 --lora_lr 1 \\\n {options}\n"})
     result = check(tmp_path, "go.sh", *CARD, "--fix", "fixed")
     assert (result["verdict"], places(result)) == (verdict, {code: "go.sh:2"})
-    assert mended in (tmp_path / "fixed" / "go.sh").read_text()
+    assert fixed in (tmp_path / "fixed" / "go.sh").read_text()
 
 
 def test_a_config_that_is_missing_is_not_swapped_for_another(tmp_path):

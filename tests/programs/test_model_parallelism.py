@@ -265,7 +265,7 @@ def test_a_given_pipeline_is_searched_as_well_as_a_part_of_it(narrowing):
 def test_megatron_is_searched_and_told_what_would_help():
     failing = answer("fit", *JOB, "--stack", "megatron", "--tp", 8, "--pp", 2, "--micro-batch", 2, status=1)
     assert "no-checkpointing" in [finding["code"] for finding in failing["findings"]]
-    mended = answer(
+    fixed = answer(
         "fit",
         *JOB,
         "--stack",
@@ -278,7 +278,7 @@ def test_megatron_is_searched_and_told_what_would_help():
         2,
         *failing["changes"][0]["flags"].split(),
     )
-    assert mended["verdict"] == "fits"
+    assert fixed["verdict"] == "fits"
     planned = answer("plan", *JOB, "--stack", "megatron")
     assert planned["verdict"] == "fits"
     assert planned["strategy"]["tp"] * planned["strategy"]["pp"] >= 8

@@ -99,7 +99,7 @@ TEST(Verifier, RejectsNeighboursThatBothSendBeforeTheyReceive) {
   // The textbook mistake: in the steady state, each sends and only then turns to receiving.
   for (RankSchedule& rank : schedule.stages) {
     for (Step& step : rank.step.steps) {
-      if (step.action == Action::relay && !step.uses.empty()) step.makes.clear();
+      if (step.action == Action::send_recv && !step.uses.empty()) step.makes.clear();
     }
   }
   EXPECT_THAT([&] { verify(schedule); }, could_deadlock());

@@ -16,7 +16,7 @@ constexpr int kDeepestDefault = 4;
 // What an unquoted variable or an array holds is split at its blanks.
 void add_split(const RawWord& word, std::vector<RawWord>& words) {
   bool starts_word = true;
-  for (const Letter& letter : word.text) {
+  for (const ScriptByte& letter : word.text) {
     const bool is_gap = letter.is_known && (is_blank(letter.value) || letter.value == '\n' || letter.value == '\\');
     if (!is_gap && starts_word) words.push_back({.span = {letter.offset, letter.offset}});
     starts_word = is_gap;
@@ -29,7 +29,7 @@ void add_split(const RawWord& word, std::vector<RawWord>& words) {
 
 bool holds_words(const Text& value) {
   return std::ranges::any_of(
-      value, [](const Letter& each) { return each.is_known && (is_blank(each.value) || each.value == '\n'); });
+      value, [](const ScriptByte& each) { return each.is_known && (is_blank(each.value) || each.value == '\n'); });
 }
 
 }  // namespace
@@ -157,7 +157,7 @@ std::optional<Text> Scanner::work_out(size_t begin, size_t end) const {
   if (!number) return std::nullopt;
   Text digits = text_at(std::to_string(*number), text_[begin - 2].offset);
   // Its digits stand nowhere in the script, so they cannot be edited one by one.
-  for (Letter& digit : digits) digit.is_sourced = true;
+  for (ScriptByte& digit : digits) digit.is_sourced = true;
   return digits;
 }
 
@@ -179,7 +179,7 @@ Text Scanner::read_expansion() {
   }
   if (value) return *value;
   Text written(text_.begin() + static_cast<int64_t>(start), text_.begin() + static_cast<int64_t>(at_));
-  for (Letter& letter : written) letter.is_known = false;
+  for (ScriptByte& letter : written) letter.is_known = false;
   return written;
 }
 
@@ -197,7 +197,7 @@ void Scanner::read_quoted_letter(Text& into) {
 }
 
 void Scanner::read_quoted(Text& into) {
-  const Letter quote = text_[at_++];
+  const ScriptByte quote = text_[at_++];
   while (!is_done() && peek() != quote.value) {
     if (quote.value == '"') {
       read_quoted_letter(into);
@@ -232,7 +232,7 @@ void Scanner::read_word(std::vector<RawWord>& words) {
   while (!is_done()) {
     const char letter = peek();
     const bool is_placeholder = (letter == '<' && is_name_letter(peek(1))) ||
-                                (letter == '>' && std::ranges::count(word.text, '<', &Letter::value) > 0);
+                                (letter == '>' && std::ranges::count(word.text, '<', &ScriptByte::value) > 0);
     const bool is_separator = !is_placeholder && text_[at_].is_known &&
                               std::string_view(" \t\n;|&()<>").find(letter) != std::string_view::npos;
     if (letter == '(' && !word.text.empty() && word.text.back().value == '=') {

@@ -7,7 +7,7 @@
 namespace headroom::setup {
 namespace {
 
-bool is_gap(const Letter& letter) { return letter.is_known && (letter.value == ' ' || letter.value == '\n'); }
+bool is_gap(const ScriptByte& letter) { return letter.is_known && (letter.value == ' ' || letter.value == '\n'); }
 
 // $1, ${2#*=} or $OPTARG.
 bool takes_an_argument(const RawWord& value) {
@@ -21,7 +21,7 @@ size_t shared_length(const std::vector<RawWord>& values) {
   const Text& first = values.front().text;
   size_t length = first.size();
   for (const RawWord& value : values) {
-    const auto rest = std::ranges::mismatch(first, value.text, {}, &Letter::value, &Letter::value).in1;
+    const auto rest = std::ranges::mismatch(first, value.text, {}, &ScriptByte::value, &ScriptByte::value).in1;
     length = std::min(length, static_cast<size_t>(rest - first.begin()));
   }
   const auto ends_word = [&length](const RawWord& value) {
@@ -42,11 +42,11 @@ RawWord merged(const std::string& name, std::vector<RawWord> values) {
   bool has_options = false;
   for (const RawWord& value : values) {
     for (size_t at = 0; at < shared; ++at) result.text[at].is_conditional |= value.text[at].is_conditional;
-    const std::span<const Letter> ending = std::span(value.text).subspan(shared);
+    const std::span<const ScriptByte> ending = std::span(value.text).subspan(shared);
     if (ending.empty() || !endings.insert(plain(ending)).second) continue;
     has_options = has_options || ending.front().value == '-' || std::ranges::any_of(ending, is_gap);
     if (!result.text.empty()) result.text.push_back({' ', ending.front().offset});
-    for (Letter letter : ending) {
+    for (ScriptByte letter : ending) {
       letter.is_conditional = true;
       result.text.push_back(letter);
     }
@@ -57,9 +57,9 @@ RawWord merged(const std::string& name, std::vector<RawWord> values) {
 
 }  // namespace
 
-std::string plain(std::span<const Letter> text) {
+std::string plain(std::span<const ScriptByte> text) {
   std::string result;
-  for (const Letter& letter : text) result += letter.value;
+  for (const ScriptByte& letter : text) result += letter.value;
   return result;
 }
 
@@ -70,8 +70,8 @@ Text text_at(std::string_view letters, size_t offset, bool is_known) {
 }
 
 Word RawWord::word() const {
-  const bool is_conditional = std::ranges::any_of(text, &Letter::is_conditional);
-  return {plain(text), span, !is_conditional && std::ranges::all_of(text, &Letter::is_known), is_conditional,
+  const bool is_conditional = std::ranges::any_of(text, &ScriptByte::is_conditional);
+  return {plain(text), span, !is_conditional && std::ranges::all_of(text, &ScriptByte::is_known), is_conditional,
           is_sourced};
 }
 
@@ -88,7 +88,7 @@ void ShellVariables::doubt_all() {
   for (auto& [name, value] : values_) {
     RawWord doubted = *value;
     // The scheduler's are not the script's to change.
-    for (Letter& letter : doubted.text) letter.is_conditional = doubted.span.end > 0;
+    for (ScriptByte& letter : doubted.text) letter.is_conditional = doubted.span.end > 0;
     value = std::make_shared<const RawWord>(std::move(doubted));
   }
 }

@@ -9,16 +9,16 @@
 
 namespace headroom::setup {
 
-struct Letter {
+struct ScriptByte {
   char value = 0;
   uint32_t offset = 0;   // in the script
   bool is_known = true;  // false in an expansion that is left as it was written
   bool is_conditional = false;
   bool is_sourced = false;
 };
-using Text = std::vector<Letter>;
+using Text = std::vector<ScriptByte>;
 
-std::string plain(std::span<const Letter> text);
+std::string plain(std::span<const ScriptByte> text);
 Text text_at(std::string_view letters, size_t offset, bool is_known = true);
 
 struct RawWord {

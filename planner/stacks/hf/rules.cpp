@@ -25,9 +25,9 @@ Precision default_precision(const Job& job, const Strategy& strategy) {
 
 }  // namespace
 
-std::optional<Lack> first_lack(const Job& /*job*/, const Choices& choices) {
+std::optional<UnsupportedOption> first_unsupported(const Job& /*job*/, const Choices& choices) {
   const Sharding sharding = choices.sharding.value_or(Sharding::none);
-  if (choices.stack == Stack::torch && is_zero(sharding)) return Lack{"--sharding", name_of(sharding)};
+  if (choices.stack == Stack::torch && is_zero(sharding)) return UnsupportedOption{"--sharding", name_of(sharding)};
   return std::nullopt;
 }
 

@@ -6,7 +6,7 @@
 
 namespace headroom::hf {
 
-std::optional<Lack> first_lack(const Job& job, const Choices& choices);
+std::optional<UnsupportedOption> first_unsupported(const Job& job, const Choices& choices);
 // Fills in precision, attention, loss and LoRA's targets. Throws InputError for a target that the model lacks.
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
 

@@ -79,13 +79,13 @@ class Trainer {
   }
 
   // Both libraries wait for the device after each transfer.
-  void relay(bool is_with_later) {
+  void send_recv(bool is_with_later) {
     if (is_with_later ? stage_ + 1 == mesh_.pipeline : stage_ == 0) return;
     // Megatron-LM sends only a tensor rank's share even where each has all tokens, and gathers it on the other side.
     const int64_t whole_bytes = model_.boundary_elements() * bytes_of(dtype_);
     const bool scatters = !details_.splits_tokens && !details_.is_nanotron && mesh_.tensor > 1;
     const StepId id =
-        recorder_.start(Action::relay, Lane::compute, whole_bytes / (scatters ? mesh_.tensor : 1), MeshAxis::pipeline);
+        recorder_.start(Action::send_recv, Lane::compute, whole_bytes / (scatters ? mesh_.tensor : 1), MeshAxis::pipeline);
     recorder_.step(id).boundary = static_cast<uint16_t>(is_with_later ? stage_ : stage_ - 1);
     if (scatters) recorder_.wait_for(recorder_.start(Action::all_gather, Lane::network, whole_bytes, MeshAxis::tensor));
     recorder_.synchronize();
@@ -102,7 +102,7 @@ class Trainer {
       input = engine_.empty(model_.boundary_elements(), dtype_, MemoryKind::activations);
       input.producer = &flight.input;
     }
-    relay(/*is_with_later=*/false);
+    send_recv(/*is_with_later=*/false);
     flight.output = model_.forward(std::move(input));
     if (in_flight_.size() == 1) recorder_.note(EventType::end_of_forward);
   }
@@ -111,7 +111,7 @@ class Trainer {
     recorder_.set_phase(Phase::backward);
     const InFlight& flight = in_flight_.back();
     Tensor gradient = engine_.empty(flight.output.elements, flight.output.dtype);
-    relay(/*is_with_later=*/true);
+    send_recv(/*is_with_later=*/true);
     engine_.backward(flight.output.producer, flight.output.slot, std::move(gradient), flight.first_node);
     in_flight_.pop_back();
     // nanotron turns to the gradients only once the whole pass is over.
@@ -128,7 +128,7 @@ class Trainer {
       for (int64_t played = 0; played < (is_steady ? 1 : round.repeats); ++played) {
         for (const Turn& turn : round.turns) {
           turn.is_backward ? go_back() : go_forward();
-          if (turn.sends_last) relay(/*is_with_later=*/!turn.is_backward);
+          if (turn.sends_last) send_recv(/*is_with_later=*/!turn.is_backward);
         }
       }
     }

@@ -69,17 +69,17 @@ std::vector<std::string> assumed_settings(const Job& job, const Strategy& strate
   return assumed;
 }
 
-std::optional<Lack> first_lack(const Job& job, const Choices& choices) {
+std::optional<UnsupportedOption> first_unsupported(const Job& job, const Choices& choices) {
   const Precision precision = choices.precision.value_or(Precision::fp32);
-  if (has_experts(*job.model)) return Lack{"--model", job.model->name};
-  if (is_amp(precision) || is_pure(precision)) return Lack{"--precision", name_of(precision)};
-  if (choices.sharding > Sharding::zero1) return Lack{"--sharding", name_of(choices.sharding.value_or(Sharding::none))};
+  if (has_experts(*job.model)) return UnsupportedOption{"--model", job.model->name};
+  if (is_amp(precision) || is_pure(precision)) return UnsupportedOption{"--precision", name_of(precision)};
+  if (choices.sharding > Sharding::zero1) return UnsupportedOption{"--sharding", name_of(choices.sharding.value_or(Sharding::none))};
   if (const Offload offload = choices.offload.value_or(Offload{}); offload != Offload{})
-    return Lack{"--offload", name_of(offload)};
-  if (const Loss loss = choices.loss.value_or(Loss::plain); loss != Loss::plain) return Lack{"--loss", name_of(loss)};
-  if (choices.attention == Attention::sdpa) return Lack{"--attention", name_of(Attention::sdpa)};
-  if (choices.tuning != Tuning::full) return Lack{"--tuning", name_of(choices.tuning)};
-  if (choices.optimizer != Optimizer::adamw) return Lack{"--optimizer", name_of(choices.optimizer)};
+    return UnsupportedOption{"--offload", name_of(offload)};
+  if (const Loss loss = choices.loss.value_or(Loss::plain); loss != Loss::plain) return UnsupportedOption{"--loss", name_of(loss)};
+  if (choices.attention == Attention::sdpa) return UnsupportedOption{"--attention", name_of(Attention::sdpa)};
+  if (choices.tuning != Tuning::full) return UnsupportedOption{"--tuning", name_of(choices.tuning)};
+  if (choices.optimizer != Optimizer::adamw) return UnsupportedOption{"--optimizer", name_of(choices.optimizer)};
   return std::nullopt;
 }
 

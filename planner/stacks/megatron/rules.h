@@ -26,7 +26,7 @@ void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
 std::vector<std::string> assumed_settings(const Job& job, const Strategy& strategy);
 
 Attention best_attention(const Job& job, const Strategy& strategy);
-std::optional<Lack> first_lack(const Job& job, const Choices& choices);
+std::optional<UnsupportedOption> first_unsupported(const Job& job, const Choices& choices);
 void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding>& found);
 
 }  // namespace headroom::megatron

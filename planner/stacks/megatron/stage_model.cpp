@@ -13,7 +13,7 @@ using emulation::Backward;
 using emulation::Engine;
 
 bool is_column_product(const Operator& op) {
-  return op.cut == Cut::outputs && (op.kind == OperatorKind::linear || op.kind == OperatorKind::loss);
+  return op.cut == TensorParallelSplit::outputs && (op.kind == OperatorKind::linear || op.kind == OperatorKind::loss);
 }
 
 // The products of one input, in runs that one fused product can stand for.

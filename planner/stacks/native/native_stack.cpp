@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "models/tensor_split.h"
-#include "planner/stacks/native/relay.h"
+#include "planner/stacks/native/send_recv.h"
 #include "planner/stacks/native/stage_passes.h"
 #include "planner/operators/kernel_table.h"
 #include "planner/schedule/pipeline.h"
@@ -22,7 +22,7 @@ class Lowering {
         state_(stage.schedule, strategy_, stage.blocks, buffers),
         optimizer_(stage.job, strategy_, state_, buffers),
         passes_(stage, state_, optimizer_, buffers),
-        relay_(stage.index, strategy_.degrees.pipeline,
+        send_recv_(stage.index, strategy_.degrees.pipeline,
                rule_context(stage.job, strategy_).value_bytes(stage.schedule.model->hidden_width()), buffers) {}
 
   // Call first, while only the persistent buffers are declared.
@@ -65,8 +65,8 @@ class Lowering {
     program.reserve(block_count() * 24);
     add_zero(program, optimizer_.loss_sum());
     passes_.add_batch(program, Action::read_batch);
-    const BufferId input = relay_.add_receive(program, Side::earlier, /*sends_too=*/false);
-    relay_.add_post(program, Side::later, passes_.add_evaluation(program, input), /*sends_now=*/true);
+    const BufferId input = send_recv_.add_receive(program, Side::earlier, /*sends_too=*/false);
+    send_recv_.add_post(program, Side::later, passes_.add_evaluation(program, input), /*sends_now=*/true);
     optimizer_.add_read_loss(program);
     return std::move(program).finish();
   }
@@ -113,13 +113,13 @@ class Lowering {
         if (turn.is_backward) {
           program.set_phase(Phase::backward);
           passes_.add_batch(program, Action::reread_batch);
-          const BufferId gradient = relay_.add_receive(program, Side::later, turn.sends_first);
-          relay_.add_post(program, Side::earlier, passes_.add_backward(program, values, gradient, turn.is_final),
+          const BufferId gradient = send_recv_.add_receive(program, Side::later, turn.sends_first);
+          send_recv_.add_post(program, Side::earlier, passes_.add_backward(program, values, gradient, turn.is_final),
                           turn.sends_last);
         } else {
           add_next_batch(program);
-          values = passes_.add_forward(program, relay_.add_receive(program, Side::earlier, turn.sends_first));
-          relay_.add_post(program, Side::later, values.back().output(), turn.sends_last);
+          values = passes_.add_forward(program, send_recv_.add_receive(program, Side::earlier, turn.sends_first));
+          send_recv_.add_post(program, Side::later, values.back().output(), turn.sends_last);
           first_going_back = program.next_buffer();
         }
       }
@@ -149,7 +149,7 @@ class Lowering {
   ModelState state_;
   OptimizerSteps optimizer_;
   StagePasses passes_;
-  Relay relay_;
+  SendRecv send_recv_;
 };
 
 Schedule lower_programs(const Job& job, const Strategy& strategy, bool is_for_run) {

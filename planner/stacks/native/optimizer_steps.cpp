@@ -18,7 +18,7 @@ OptimizerSteps::OptimizerSteps(const Job& job, const Strategy& strategy, const M
 void OptimizerSteps::add_clear_sums(ProgramBuilder& program) const {
   add_zero(program, loss_sum_.device);
   add_zero(program, square_sum_.device);
-  program.add(Action::cast_vote, Lane::host, {{Role::square_sum, host_square_sum_.pinned, Access::write}});
+  program.add(Action::write_stop_flag, Lane::host, {{Role::square_sum, host_square_sum_.pinned, Access::write}});
 }
 
 void OptimizerSteps::add_squares(ProgramBuilder& program, size_t group, BufferId gradients) const {

@@ -18,17 +18,17 @@ void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   strategy.attention = choices.attention.value_or(native::best_attention(job, strategy));
 }
 
-std::optional<Lack> first_lack(const Job& /*job*/, const Choices& choices) {
+std::optional<UnsupportedOption> first_unsupported(const Job& /*job*/, const Choices& choices) {
   const Optimizer optimizer = choices.optimizer;
   if (const Precision precision = choices.precision.value_or(Precision::fp32); is_amp(precision))
-    return Lack{"--precision", name_of(precision)};
-  if (choices.checkpointing_is_selective) return Lack{"--checkpointing", "selective"};
-  if (choices.loss == Loss::fused) return Lack{"--loss", "fused"};
-  if (choices.tuning == Tuning::qlora) return Lack{"--tuning", "qlora"};
+    return UnsupportedOption{"--precision", name_of(precision)};
+  if (choices.checkpointing_is_selective) return UnsupportedOption{"--checkpointing", "selective"};
+  if (choices.loss == Loss::fused) return UnsupportedOption{"--loss", "fused"};
+  if (choices.tuning == Tuning::qlora) return UnsupportedOption{"--tuning", "qlora"};
   if (choices.tuning == Tuning::lora && std::ranges::count(split(choices.lora.targets, ','), "lm_head") > 0)
-    return Lack{"--lora-targets", "lm_head"};
+    return UnsupportedOption{"--lora-targets", "lm_head"};
   if (optimizer == Optimizer::adamw_8bit || optimizer == Optimizer::paged_adamw || optimizer == Optimizer::adalomo)
-    return Lack{"--optimizer", name_of(optimizer)};
+    return UnsupportedOption{"--optimizer", name_of(optimizer)};
   return std::nullopt;
 }
 

@@ -11,7 +11,7 @@
 namespace headroom::native {
 
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
-std::optional<Lack> first_lack(const Job& job, const Choices& choices);
+std::optional<UnsupportedOption> first_unsupported(const Job& job, const Choices& choices);
 std::string why_attention_cannot_run(Attention kernel, const Job& job, const Strategy& strategy);
 Attention best_attention(const Job& job, const Strategy& strategy);
 void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding>& found);

@@ -116,13 +116,13 @@ StageBounds bound_stage(std::span<const BlockBounds> blocks, std::span<const int
 }
 
 // For each micro-batch, a stage meets each neighbour once.
-std::vector<double> relay_seconds_by_stage(const Schedule& empty, const RuleContext& context, size_t stages,
+std::vector<double> send_recv_seconds_by_stage(const Schedule& empty, const RuleContext& context, size_t stages,
                                            const Cluster& cluster) {
   std::vector<double> seconds(stages);
-  Step relay{.action = Action::relay, .axis = MeshAxis::pipeline};
-  relay.cost.link_bytes = static_cast<double>(context.value_bytes(empty.model->hidden_width()));
-  for (; relay.boundary + size_t{1} < stages; ++relay.boundary)
-    seconds[relay.boundary] += seconds[relay.boundary + size_t{1}] = seconds_of_step(relay, empty.mesh, cluster);
+  Step send_recv{.action = Action::send_recv, .axis = MeshAxis::pipeline};
+  send_recv.cost.link_bytes = static_cast<double>(context.value_bytes(empty.model->hidden_width()));
+  for (; send_recv.boundary + size_t{1} < stages; ++send_recv.boundary)
+    seconds[send_recv.boundary] += seconds[send_recv.boundary + size_t{1}] = seconds_of_step(send_recv, empty.mesh, cluster);
   return seconds;
 }
 
@@ -154,7 +154,7 @@ PassBounds::PassBounds(const Job& job, const Strategy& strategy, const Schedule&
   const int64_t rounds = strategy.grad_accum * passes_over_a_batch(job, strategy);
   stages.resize(ranges.size());
   std::vector<double> seconds(ranges.size());
-  const std::vector<double> relay_seconds = relay_seconds_by_stage(empty, context, ranges.size(), job.cluster);
+  const std::vector<double> send_recv_seconds = send_recv_seconds_by_stage(empty, context, ranges.size(), job.cluster);
   Step stash{.action = Action::copy, .lane = Lane::to_host};
   for (const ActivationLevel& level : levels) {
     for (size_t index = 0; index < ranges.size(); ++index) {
@@ -162,7 +162,7 @@ PassBounds::PassBounds(const Job& job, const Strategy& strategy, const Schedule&
       const StageBounds bounds =
           bound_stage(std::span(by_block).subspan(first, end - first), std::span(turns).subspan(first), level,
                       micro_batches_in_flight(static_cast<int64_t>(index), std::ssize(ranges), rounds));
-      seconds[index] = bounds.seconds + relay_seconds[index];
+      seconds[index] = bounds.seconds + send_recv_seconds[index];
       if (index == 0) stash.cost.link_bytes = static_cast<double>(bounds.stashed_bytes);
       stages[index].bytes.push_back(bounds.bytes);
       std::vector<int64_t>& least = stages[index].least_device_bytes_so_far;
@@ -171,7 +171,7 @@ PassBounds::PassBounds(const Job& job, const Strategy& strategy, const Schedule&
     stash_seconds.push_back(seconds_of_step(stash, empty.mesh, job.cluster) * static_cast<double>(rounds));
     compute_seconds.push_back(pipelined_seconds(seconds, rounds));
     bubble_seconds.push_back(ranges.size() == 1 ? 0
-                                                : compute_seconds.back() - ((seconds.front() - relay_seconds.front()) *
+                                                : compute_seconds.back() - ((seconds.front() - send_recv_seconds.front()) *
                                                                             static_cast<double>(rounds)));
   }
 }

@@ -21,7 +21,7 @@ using PassSeconds = EnumMap<OutlinePass, double>;
 // Of an update's micro-batches: the first passes through every stage, and the others follow at the slowest's pace.
 double pipelined_seconds(std::span<const double> seconds_by_stage, int64_t micro_batches);
 
-// What one Arithmetic takes, however model state is spread. `empty` is from empty_native_schedule.
+// What one ComputeChoice takes, however model state is spread. `empty` is from empty_native_schedule.
 struct PassBounds {
   // By activation level.
   struct Stage {
@@ -42,7 +42,7 @@ struct PassBounds {
   std::vector<double> stash_seconds;    // that stage's activations take this long to reach the host
 };
 
-// What one Spread takes of a stage at one level of offload. A higher level never has more in `own`, nor less in
+// What one ShardingChoice takes of a stage at one level of offload. A higher level never has more in `own`, nor less in
 // `slots`.
 struct StateBytes {
   StateBytes(const Schedule& empty, const Strategy& strategy, const BlockRange& blocks);
@@ -52,7 +52,7 @@ struct StateBytes {
   PlacedBytes staging;  // which shrinks as well as grows with the level
 };
 
-// An update's outline for one Spread at one level of offload, ready to be timed for any Arithmetic.
+// An update's outline for one ShardingChoice at one level of offload, ready to be timed for any ComputeChoice.
 class Outline {
  public:
   Outline(const Job& job, Strategy strategy, const Schedule& empty);

@@ -41,11 +41,11 @@ class NativeSearch::Run final : public Frontier {
                          cluster.host.process_bytes) {
     if (search.grain_ == Grain::coarse && !takes_tight)
       device_room_bytes_ -= device_room_bytes_ / 100 * kCoarseSlackPercent;
-    for (size_t arithmetic = 0; arithmetic < space_.arithmetics.size(); ++arithmetic) {
-      const PassBounds& passes = search.passes_[arithmetic];
+    for (size_t compute_choice = 0; compute_choice < space_.compute_choices.size(); ++compute_choice) {
+      const PassBounds& passes = search.passes_[compute_choice];
       if (passes.least_device_bytes() > device_room_bytes_) continue;
-      for (size_t spread = 0; spread < space_.spreads.size(); ++spread)
-        offer(passes.compute_seconds.front(), Stage::run_of_levels, {0, 0, spread, arithmetic});
+      for (size_t sharding_choice = 0; sharding_choice < space_.sharding_choices.size(); ++sharding_choice)
+        offer(passes.compute_seconds.front(), Stage::run_of_levels, {0, 0, sharding_choice, compute_choice});
     }
   }
 
@@ -59,7 +59,7 @@ class NativeSearch::Run final : public Frontier {
       open_run(candidate);
     } else {
       Point timed = candidate.point;
-      if (candidate.stage == Stage::floored) timed.arithmetic = search_.faster_siblings_[timed.arithmetic];
+      if (candidate.stage == Stage::floored) timed.compute_choice = search_.faster_siblings_[timed.compute_choice];
       offer(outlined_seconds(timed, candidate.point),
             timed == candidate.point ? Stage::outlined : Stage::bounded_by_sibling, candidate.point);
     }
@@ -77,11 +77,11 @@ class NativeSearch::Run final : public Frontier {
     auto operator<=>(const Candidate&) const = default;
   };
 
-  int64_t grad_accum(const Point& point) const { return space_.arithmetics[point.arithmetic].grad_accum; }
+  int64_t grad_accum(const Point& point) const { return space_.compute_choices[point.compute_choice].grad_accum; }
 
   int64_t room_bytes_of(const Point& point) const {
     const int64_t further_communicators =
-        job_.cluster.is_cpu() ? 0 : search_.empty_schedule(point.spread).communicators - 1;
+        job_.cluster.is_cpu() ? 0 : search_.empty_schedule(point.sharding_choice).communicators - 1;
     return device_room_bytes_ - (further_communicators * collective_library_bytes(job_.cluster.gpu));
   }
 
@@ -93,27 +93,27 @@ class NativeSearch::Run final : public Frontier {
   }
 
   double floor_seconds(const Point& point) {
-    return search_.outline(point.spread, point.state_level - (point.state_level % run_length_))
-        .floor_seconds(search_.passes_[point.arithmetic].compute_seconds[point.activation_level], grad_accum(point));
+    return search_.outline(point.sharding_choice, point.state_level - (point.state_level % run_length_))
+        .floor_seconds(search_.passes_[point.compute_choice].compute_seconds[point.activation_level], grad_accum(point));
   }
 
-  // Of `point`, or a bound on it where `timed` has a faster Arithmetic.
+  // Of `point`, or a bound on it where `timed` has a faster ComputeChoice.
   double outlined_seconds(const Point& timed, const Point& point) {
     const size_t level = point.activation_level;
     const auto [known, is_new] = search_.outlined_seconds_.try_emplace(timed);
     if (is_new) {
-      const PassBounds& passes = search_.passes_[timed.arithmetic];
+      const PassBounds& passes = search_.passes_[timed.compute_choice];
       known->second = passes.bubble_seconds[level] +
-                      search_.outline(point.spread, point.state_level)
+                      search_.outline(point.sharding_choice, point.state_level)
                           .seconds(passes, grad_accum(point), space_.activation_levels[level].checkpointed_layers);
     }
-    return std::max(known->second, search_.passes_[point.arithmetic].stash_seconds[level]);
+    return std::max(known->second, search_.passes_[point.compute_choice].stash_seconds[level]);
   }
 
   // Moves to the first activation level from here on that the bounds allow, if there is one.
   bool advance_to_room(Point& point) {
-    const std::vector<StateBytes>& states = search_.state_bytes(point.spread, point.state_level);
-    const std::vector<PassBounds::Stage>& stages = search_.passes_[point.arithmetic].stages;
+    const std::vector<StateBytes>& states = search_.state_bytes(point.sharding_choice, point.state_level);
+    const std::vector<PassBounds::Stage>& stages = search_.passes_[point.compute_choice].stages;
     const int64_t device_bytes = room_bytes_of(point);
     size_t& level = point.activation_level;
     for (size_t stage = 0; stage < stages.size(); ++stage) {
@@ -135,11 +135,11 @@ class NativeSearch::Run final : public Frontier {
   void open_run(const Candidate& candidate) {
     Point point = candidate.point;
     const size_t end = std::min(point.state_level + run_length_, space_.state_levels.size());
-    const StateBytes& first = search_.state_bytes(point.spread, point.state_level).front();
+    const StateBytes& first = search_.state_bytes(point.sharding_choice, point.state_level).front();
     if (first.own.host > host_room_bytes_) return;
     double seconds = candidate.seconds;
-    if (search_.state_bytes(point.spread, end - 1).front().own.device + first.slots.device +
-            search_.passes_[point.arithmetic].least_device_bytes() <=
+    if (search_.state_bytes(point.sharding_choice, end - 1).front().own.device + first.slots.device +
+            search_.passes_[point.compute_choice].least_device_bytes() <=
         room_bytes_of(point)) {
       seconds = std::max(seconds, floor_seconds(point));
       if (seconds > candidate.seconds * (1 + kTie)) {
@@ -184,52 +184,52 @@ NativeSearch::NativeSearch(const Job& job, const Choices& choices, Grain grain, 
       space_(job, choices, grain),
       model_(std::move(model)),
       stages_(blocks_by_stage(*model_, space_.base)),
-      empty_by_spread_(space_.spreads.size()),
-      state_bytes_(space_.spreads.size() * space_.state_levels.size()),
+      empty_by_sharding_(space_.sharding_choices.size()),
+      state_bytes_(space_.sharding_choices.size() * space_.state_levels.size()),
       outlines_(state_bytes_.size()) {
-  for (size_t arithmetic = 0; arithmetic < space_.arithmetics.size(); ++arithmetic)
-    passes_.emplace_back(job, space_.strategy_at({.arithmetic = arithmetic}), empty_schedule(0),
+  for (size_t compute_choice = 0; compute_choice < space_.compute_choices.size(); ++compute_choice)
+    passes_.emplace_back(job, space_.strategy_at({.compute_choice = compute_choice}), empty_schedule(0),
                          space_.activation_levels);
-  for (size_t arithmetic = 0; arithmetic < passes_.size(); ++arithmetic) {
-    size_t& fastest = faster_siblings_.emplace_back(arithmetic);
+  for (size_t compute_choice = 0; compute_choice < passes_.size(); ++compute_choice) {
+    size_t& fastest = faster_siblings_.emplace_back(compute_choice);
     for (size_t other = 0; other < passes_.size(); ++other) {
-      if (space_.arithmetics[other].micro_batch == space_.arithmetics[arithmetic].micro_batch &&
+      if (space_.compute_choices[other].micro_batch == space_.compute_choices[compute_choice].micro_batch &&
           passes_[other].compute_seconds.front() < passes_[fastest].compute_seconds.front() &&
-          is_never_slower(passes_[other], passes_[arithmetic]))
+          is_never_slower(passes_[other], passes_[compute_choice]))
         fastest = other;
     }
   }
 }
 
 size_t NativeSearch::size() const {
-  return state_bytes_.size() * space_.arithmetics.size() * space_.activation_levels.size();
+  return state_bytes_.size() * space_.compute_choices.size() * space_.activation_levels.size();
 }
 
-const Schedule& NativeSearch::empty_schedule(size_t spread) {
-  const Schedule*& known = empty_by_spread_[spread];
+const Schedule& NativeSearch::empty_schedule(size_t sharding_choice) {
+  const Schedule*& known = empty_by_sharding_[sharding_choice];
   if (known != nullptr) return *known;
-  const Strategy strategy = space_.strategy_at({.spread = spread});
+  const Strategy strategy = space_.strategy_at({.sharding_choice = sharding_choice});
   const auto [entry, is_new] = empty_by_shards_.try_emplace(shard_group(job_, strategy));
   if (is_new) entry->second = empty_native_schedule(job_, strategy, model_);
   return *(known = &entry->second);
 }
 
-const std::vector<StateBytes>& NativeSearch::state_bytes(size_t spread, size_t state_level) {
-  std::vector<StateBytes>& known = state_bytes_[(spread * space_.state_levels.size()) + state_level];
+const std::vector<StateBytes>& NativeSearch::state_bytes(size_t sharding_choice, size_t state_level) {
+  std::vector<StateBytes>& known = state_bytes_[(sharding_choice * space_.state_levels.size()) + state_level];
   if (!known.empty()) return known;
-  const Strategy strategy = space_.strategy_at({state_level, 0, spread});
-  for (const BlockRange& blocks : stages_) known.emplace_back(empty_schedule(spread), strategy, blocks);
+  const Strategy strategy = space_.strategy_at({state_level, 0, sharding_choice});
+  for (const BlockRange& blocks : stages_) known.emplace_back(empty_schedule(sharding_choice), strategy, blocks);
   return known;
 }
 
-const Outline& NativeSearch::outline(size_t spread, size_t state_level) {
-  std::optional<Outline>& known = outlines_[(spread * space_.state_levels.size()) + state_level];
-  return known ? *known : known.emplace(job_, space_.strategy_at({state_level, 0, spread}), empty_schedule(spread));
+const Outline& NativeSearch::outline(size_t sharding_choice, size_t state_level) {
+  std::optional<Outline>& known = outlines_[(sharding_choice * space_.state_levels.size()) + state_level];
+  return known ? *known : known.emplace(job_, space_.strategy_at({state_level, 0, sharding_choice}), empty_schedule(sharding_choice));
 }
 
 PlacedBytes NativeSearch::least_bytes(const Point& point) {
-  const StateBytes& state = state_bytes(point.spread, point.state_level).front();
-  const PlacedBytes& passes = passes_[point.arithmetic].stages.front().bytes[point.activation_level];
+  const StateBytes& state = state_bytes(point.sharding_choice, point.state_level).front();
+  const PlacedBytes& passes = passes_[point.compute_choice].stages.front().bytes[point.activation_level];
   return {state.own.device + state.slots.device + passes.device + gpu_overhead_bytes(job_.cluster),
           state.own.host + state.staging.host + passes.host + job_.cluster.host.process_bytes};
 }
@@ -242,9 +242,9 @@ Prediction NativeSearch::leanest() {
   if (passes_.empty()) return predict(job_, space_.base);
   const Cluster& cluster = job_.cluster;
   Point best;
-  for (size_t arithmetic = 0; arithmetic < passes_.size(); ++arithmetic) {
-    if (passes_[arithmetic].least_device_bytes() < passes_[best.arithmetic].least_device_bytes())
-      best.arithmetic = arithmetic;
+  for (size_t compute_choice = 0; compute_choice < passes_.size(); ++compute_choice) {
+    if (passes_[compute_choice].least_device_bytes() < passes_[best.compute_choice].least_device_bytes())
+      best.compute_choice = compute_choice;
   }
   const auto fullness_of = [&](const Point& point) {
     const PlacedBytes bytes = least_bytes(point);
@@ -258,7 +258,7 @@ Prediction NativeSearch::leanest() {
       std::ranges::max_element(levels, {}, &ActivationLevel::checkpointed_layers) - levels.begin();
   Point point = best;
   auto least = fullness_of(best);
-  for (point.spread = 0; point.spread < space_.spreads.size(); ++point.spread) {
+  for (point.sharding_choice = 0; point.sharding_choice < space_.sharding_choices.size(); ++point.sharding_choice) {
     // Without a limit on the host, all that can leave should.
     point.state_level = cluster.host_ram_bytes ? 0 : space_.state_levels.size() - 1;
     for (; point.state_level < space_.state_levels.size(); ++point.state_level) {

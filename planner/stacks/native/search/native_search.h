@@ -40,9 +40,9 @@ class NativeSearch {
   class Run;
   using Point = Space::Point;
 
-  const Schedule& empty_schedule(size_t spread);
-  const std::vector<StateBytes>& state_bytes(size_t spread, size_t state_level);  // by stage
-  const Outline& outline(size_t spread, size_t state_level);
+  const Schedule& empty_schedule(size_t sharding_choice);
+  const std::vector<StateBytes>& state_bytes(size_t sharding_choice, size_t state_level);  // by stage
+  const Outline& outline(size_t sharding_choice, size_t state_level);
   // Of a rank of the first stage, with what it takes whatever the plan.
   PlacedBytes least_bytes(const Point& point);
 
@@ -52,11 +52,11 @@ class NativeSearch {
   std::shared_ptr<const Model> model_;
   std::vector<BlockRange> stages_;
   std::vector<PassBounds> passes_;
-  // By Arithmetic: the fastest of the same micro-batch that is faster in every pass, or else itself.
+  // By ComputeChoice: the fastest of the same micro-batch that is faster in every pass, or else itself.
   std::vector<size_t> faster_siblings_;
   std::map<Point, double> outlined_seconds_;
   std::map<int64_t, Schedule> empty_by_shards_;
-  std::vector<const Schedule*> empty_by_spread_;
+  std::vector<const Schedule*> empty_by_sharding_;
   std::vector<std::vector<StateBytes>> state_bytes_;
   std::vector<std::optional<Outline>> outlines_;
 };

@@ -19,24 +19,24 @@ std::vector<int64_t> shard_group_options(const Job& job, const Degrees& degrees)
   return options;
 }
 
-std::vector<Spread> spread_options(const Job& job, const Choices& choices, Grain grain) {
+std::vector<ShardingChoice> sharding_options(const Job& job, const Choices& choices, Grain grain) {
   using enum Sharding;
   const bool is_fine = grain == Grain::fine;
   std::vector shardings = is_fine ? std::vector{ddp, zero1, zero2, zero3} : std::vector{zero1, zero2, zero3};
   // Without data parallelism, ZeRO-2 still lets offloaded gradients leave layer by layer.
   if (data_ranks(job, choices.degrees()) == 1) shardings = {none, zero2};
   const std::vector<int64_t> depths = is_fine ? std::vector<int64_t>{1, 0} : std::vector<int64_t>{1};
-  std::vector<Spread> spreads;
+  std::vector<ShardingChoice> sharding_choices;
   for (const Sharding sharding : fixed_or(choices.sharding, shardings)) {
     const bool is_group_open = is_zero(sharding);
     for (const int64_t ranks :
          fixed_or(choices.shard_ranks,
                   is_group_open && is_fine ? shard_group_options(job, choices.degrees()) : std::vector<int64_t>{0})) {
       if (!choices.sharding && ranks > 1 && !is_group_open) continue;
-      for (const int64_t depth : fixed_or(choices.prefetch_depth, depths)) spreads.push_back({sharding, ranks, depth});
+      for (const int64_t depth : fixed_or(choices.prefetch_depth, depths)) sharding_choices.push_back({sharding, ranks, depth});
     }
   }
-  return spreads;
+  return sharding_choices;
 }
 
 std::vector<int64_t> doubling_to_the_last(const std::vector<int64_t>& rising) {
@@ -47,7 +47,7 @@ std::vector<int64_t> doubling_to_the_last(const std::vector<int64_t>& rising) {
   return kept;
 }
 
-std::vector<Arithmetic> arithmetic_options(const Job& job, const Choices& choices, const Strategy& base, Grain grain) {
+std::vector<ComputeChoice> compute_options(const Job& job, const Choices& choices, const Strategy& base, Grain grain) {
   // A quarter of the usual chunk is for the tightest fits; four times it rereads the head less often.
   std::vector<int64_t> chunks = {kDefaultLossChunkTokens, 4 * kDefaultLossChunkTokens, kDefaultLossChunkTokens / 4};
   std::vector kernels = {Attention::flash, Attention::sdpa, Attention::eager};
@@ -60,7 +60,7 @@ std::vector<Arithmetic> arithmetic_options(const Job& job, const Choices& choice
     micro_batches = doubling_to_the_last(micro_batches);
   }
   chunks = fixed_or(choices.loss_chunk_tokens, chunks);
-  std::vector<Arithmetic> options;
+  std::vector<ComputeChoice> options;
   for (const Attention attention : fixed_or(choices.attention, kernels)) {
     Strategy strategy = base;
     strategy.attention = attention;
@@ -132,8 +132,8 @@ std::vector<ActivationLevel> activation_level_options(const Model& model, const 
 Space::Space(const Job& job, const Choices& choices, Grain grain)
     : model(*job.model),
       base(with_defaults(job, choices)),
-      spreads(spread_options(job, choices, grain)),
-      arithmetics(arithmetic_options(job, choices, base, grain)),
+      sharding_choices(sharding_options(job, choices, grain)),
+      compute_choices(compute_options(job, choices, base, grain)),
       state_levels(state_level_options(model, choices, base, grain)),
       activation_levels(activation_level_options(model, choices, base, grain)) {}
 
@@ -143,16 +143,16 @@ Strategy Space::strategy_at(const Point& point) const {
   Strategy strategy = with_offloaded_layers(model, base, offloaded);
   strategy = with_offloaded_layers(model, strategy, offloaded_layers(model, strategy));
   strategy.checkpointed_layers = activation_levels[point.activation_level].checkpointed_layers;
-  const Spread& spread = spreads[point.spread];
-  strategy.sharding = spread.sharding;
-  strategy.shard_ranks = spread.shard_ranks;
-  strategy.prefetch_depth = spread.prefetch_depth;
-  const Arithmetic& arithmetic = arithmetics[point.arithmetic];
-  strategy.micro_batch = arithmetic.micro_batch;
-  strategy.grad_accum = arithmetic.grad_accum;
-  strategy.attention = arithmetic.attention;
-  strategy.loss = arithmetic.loss;
-  strategy.loss_chunk_tokens = arithmetic.loss_chunk_tokens;
+  const ShardingChoice& sharding_choice = sharding_choices[point.sharding_choice];
+  strategy.sharding = sharding_choice.sharding;
+  strategy.shard_ranks = sharding_choice.shard_ranks;
+  strategy.prefetch_depth = sharding_choice.prefetch_depth;
+  const ComputeChoice& compute_choice = compute_choices[point.compute_choice];
+  strategy.micro_batch = compute_choice.micro_batch;
+  strategy.grad_accum = compute_choice.grad_accum;
+  strategy.attention = compute_choice.attention;
+  strategy.loss = compute_choice.loss;
+  strategy.loss_chunk_tokens = compute_choice.loss_chunk_tokens;
   return strategy;
 }
 

@@ -12,14 +12,14 @@ namespace headroom {
 enum class Grain : uint8_t { fine, coarse };
 
 // How model state is spread over the ranks.
-struct Spread {
+struct ShardingChoice {
   Sharding sharding{};
   int64_t shard_ranks = 0;
   int64_t prefetch_depth = 1;
 };
 
 // How a micro-batch is computed.
-struct Arithmetic {
+struct ComputeChoice {
   int64_t micro_batch = 1;
   int64_t grad_accum = 1;
   Attention attention{};
@@ -37,8 +37,8 @@ struct Space {
   struct Point {
     size_t state_level = 0;
     size_t activation_level = 0;
-    size_t spread = 0;
-    size_t arithmetic = 0;
+    size_t sharding_choice = 0;
+    size_t compute_choice = 0;
 
     auto operator<=>(const Point&) const = default;
   };
@@ -48,8 +48,8 @@ struct Space {
 
   const Model& model;
   Strategy base;
-  std::vector<Spread> spreads;
-  std::vector<Arithmetic> arithmetics;
+  std::vector<ShardingChoice> sharding_choices;
+  std::vector<ComputeChoice> compute_choices;
   std::vector<OffloadedLayers> state_levels;       // the optimizer leaves layer by layer, and then the weights
   std::vector<ActivationLevel> activation_levels;  // layers are checkpointed one by one, and then their inputs leave
 };

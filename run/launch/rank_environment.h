@@ -6,7 +6,7 @@
 
 namespace headroom {
 
-struct Seat {
+struct RankEnvironment {
   int64_t rank = 0;
   int64_t ranks = 1;
   int64_t local_rank = 0;
@@ -19,7 +19,7 @@ struct Seat {
 };
 
 // Empty where this process is the whole job, and starts its own ranks. Throws InputError for a variable that is amiss.
-std::optional<Seat> seat_from_environment();
+std::optional<RankEnvironment> read_rank_environment();
 
 // "gpu01" for "gpu[01-04,07],big1".
 std::string first_host(const std::string& slurm_node_list);

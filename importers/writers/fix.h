@@ -10,6 +10,6 @@ namespace headroom::setup {
 bool change_strategy(Editor& editor, const Job& job, const Strategy& before, const Strategy& after);
 bool change_processes(Editor& editor, int64_t processes, int64_t nodes);
 // For the findings whose fix is no flag of ours.
-bool mend_finding(Editor& editor, const Finding& finding);
+bool fix_finding(Editor& editor, const Finding& finding);
 
 }  // namespace headroom::setup

@@ -1,5 +1,5 @@
 // Edits that turn one strategy into another.
-#include "importers/writers/mend.h"
+#include "importers/writers/fix.h"
 
 #include <fmt/format.h>
 

@@ -3,12 +3,12 @@
 
 #include "importers/readers/readers.h"
 #include "importers/reading.h"
-#include "importers/writers/mend.h"
+#include "importers/writers/fix.h"
 
 namespace headroom::setup {
 namespace {
 
-bool mend_variables(Editor& editor) {
+bool fix_variables(Editor& editor) {
   for (const auto& [name, fact] : editor.facts().under("env.")) {
     if (const std::string intended = intended_variable(name); !intended.empty())
       return editor.splice(fs::path(fact->file), {fact->entry.begin, fact->entry.begin + name.size()}, intended);
@@ -73,7 +73,7 @@ bool join_command(Editor& editor) {
 
 }  // namespace
 
-bool mend_finding(Editor& editor, const Finding& finding) {
+bool fix_finding(Editor& editor, const Finding& finding) {
   const std::string& code = finding.code;
   if (code == "batch-mismatch") return editor.has("place.arg") && editor.leave_batch_to_trainer();
   if (code == "precision-mismatch") return editor.leave_to_trainer({"ds.fp16.enabled", "ds.bf16.enabled"});
@@ -81,7 +81,7 @@ bool mend_finding(Editor& editor, const Finding& finding) {
   if (code == "device-map") return editor.remove("arg.device_map");
   if (code == "loss-scale") return editor.replace("ds.fp16.initial_scale_power", "16");
   if (code == "set-twice") return editor.remove("accelerate." + std::string(split(finding.fix, ' ').back()));
-  if (code == "misspelt-variable") return mend_variables(editor);
+  if (code == "misspelt-variable") return fix_variables(editor);
   if (code == "misspelt-option") return respell(editor, std::string(split(finding.fix, ' ').back()));
   if (code == "two-precisions") return editor.replace("arg." + std::string(split(finding.fix, ' ').back()), "false");
   if (code == "cut-command") return join_command(editor);

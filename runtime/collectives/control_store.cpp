@@ -1,4 +1,4 @@
-#include "runtime/collectives/meeting.h"
+#include "runtime/collectives/control_store.h"
 
 #include <arpa/inet.h>
 #include <sys/socket.h>
@@ -17,16 +17,16 @@ namespace {
 constexpr const char* kGaveUp = "gave up";
 
 // Left to itself, the store listens on every interface.
-int listen_on_loopback(const Seat& seat) {
-  sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(seat.store_port)};
-  if (inet_pton(AF_INET, seat.store_host.c_str(), &address.sin_addr) != 1)
+int listen_on_loopback(const RankEnvironment& environment) {
+  sockaddr_in address{.sin_family = AF_INET, .sin_port = htons(environment.store_port)};
+  if (inet_pton(AF_INET, environment.store_host.c_str(), &address.sin_addr) != 1)
     address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
   const int descriptor = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   const int reuses = 1;
   setsockopt(descriptor, SOL_SOCKET, SO_REUSEADDR, &reuses, sizeof(reuses));
   if (bind(descriptor, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0 ||
       listen(descriptor, SOMAXCONN) != 0) {
-    throw RunError("cannot listen on port " + std::to_string(seat.store_port) + ": " + std::strerror(errno) +
+    throw RunError("cannot listen on port " + std::to_string(environment.store_port) + ": " + std::strerror(errno) +
                    "; set MASTER_PORT to another");
   }
   return descriptor;
@@ -34,7 +34,7 @@ int listen_on_loopback(const Seat& seat) {
 
 }  // namespace
 
-struct Meeting::Connection {
+struct ControlStore::Connection {
   c10::intrusive_ptr<c10d::Store> store;
   bool is_host = false;
 
@@ -53,26 +53,26 @@ struct Meeting::Connection {
   }
 };
 
-Meeting::Meeting(const fs::path& file, int rank, int ranks)
+ControlStore::ControlStore(const fs::path& file, int rank, int ranks)
     : connection_(new Connection{c10::make_intrusive<c10d::FileStore>(file, ranks)}), rank_(rank), ranks_(ranks) {}
 
-Meeting::Meeting(const Seat& seat)
-    : rank_(static_cast<int>(seat.rank)),
-      ranks_(static_cast<int>(seat.ranks)),
-      is_on_loopback_(seat.is_on_loopback),
+ControlStore::ControlStore(const RankEnvironment& environment)
+    : rank_(static_cast<int>(environment.rank)),
+      ranks_(static_cast<int>(environment.ranks)),
+      is_on_loopback_(environment.is_on_loopback),
       is_hosted_(true) {
   c10d::TCPStoreOptions options{
-      .port = seat.store_port, .isServer = seat.hosts_store, .waitWorkers = false, .timeout = kCollectiveTimeout};
-  const bool keeps_to_loopback = seat.hosts_store && seat.is_on_loopback;
-  if (keeps_to_loopback) options.masterListenFd = listen_on_loopback(seat);
-  const auto store = c10::make_intrusive<c10d::TCPStore>(seat.store_host, options);
+      .port = environment.store_port, .isServer = environment.hosts_store, .waitWorkers = false, .timeout = kCollectiveTimeout};
+  const bool keeps_to_loopback = environment.hosts_store && environment.is_on_loopback;
+  if (keeps_to_loopback) options.masterListenFd = listen_on_loopback(environment);
+  const auto store = c10::make_intrusive<c10d::TCPStore>(environment.store_host, options);
   connection_ = std::make_unique<Connection>(
-      Connection{c10::make_intrusive<c10d::PrefixStore>("headroom/" + seat.attempt, store), seat.hosts_store});
+      Connection{c10::make_intrusive<c10d::PrefixStore>("headroom/" + environment.attempt, store), environment.hosts_store});
 }
 
-Meeting::~Meeting() = default;
+ControlStore::~ControlStore() = default;
 
-std::vector<std::string> Meeting::exchange(const std::string& mine) {
+std::vector<std::string> ControlStore::exchange(const std::string& mine) {
   if (ranks_ == 1) return {mine};
   c10d::Store& store = *connection_->store;
   const std::string round = "exchange " + std::to_string(exchanges_++) + "/";
@@ -85,7 +85,7 @@ std::vector<std::string> Meeting::exchange(const std::string& mine) {
   return all;
 }
 
-int64_t Meeting::beat() const {
+int64_t ControlStore::heartbeat() const {
   try {
     connection_->check_none_gave_up();
     connection_->store->add("beats " + std::to_string(rank_), 1);
@@ -95,7 +95,7 @@ int64_t Meeting::beat() const {
   }
 }
 
-void Meeting::give_up(const std::string& message) const {
+void ControlStore::give_up(const std::string& message) const {
   std::thread([store = connection_->store, message] {
     try {
       store->compareSet(kGaveUp, std::string(), message);
@@ -107,12 +107,12 @@ void Meeting::give_up(const std::string& message) const {
   std::this_thread::sleep_for(std::chrono::milliseconds(500));
 }
 
-void Meeting::leave() {
+void ControlStore::leave() {
   if (connection_->store->add("leaving", 1) == ranks_) connection_->store->set("left", std::string("="));
   if (connection_->is_host) connection_->await("left");
 }
 
-c10::intrusive_ptr<c10d::Store> Meeting::store_for(const std::string& group) const {
+c10::intrusive_ptr<c10d::Store> ControlStore::store_for(const std::string& group) const {
   return c10::make_intrusive<c10d::PrefixStore>(group, connection_->store->clone());
 }
 

@@ -1,4 +1,4 @@
-#include "run/launch/seat.h"
+#include "run/launch/rank_environment.h"
 
 #include <fmt/format.h>
 
@@ -34,7 +34,7 @@ bool is_under_srun() {
   return environment_variable("MASTER_ADDR").has_value();
 }
 
-void find_store(Seat& seat, bool is_one_node) {
+void find_store(RankEnvironment& environment, bool is_one_node) {
   std::optional<std::string> host = environment_variable("MASTER_ADDR");
   const bool uses_agent = environment_variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
   if (is_one_node && !uses_agent) host = "127.0.0.1";
@@ -42,14 +42,14 @@ void find_store(Seat& seat, bool is_one_node) {
     if (const auto list = environment_variable(name); list && !host) host = first_host(*list);
   }
   if (!host) throw InputError("MASTER_ADDR is not set in the environment; it must name the node of rank 0");
-  seat.store_host = *host == "localhost" && !uses_agent ? "127.0.0.1" : *host;
-  seat.is_on_loopback = is_one_node || *host == "localhost" || host->starts_with("127.") || *host == "::1";
-  seat.hosts_store = seat.rank == 0 && !uses_agent;
+  environment.store_host = *host == "localhost" && !uses_agent ? "127.0.0.1" : *host;
+  environment.is_on_loopback = is_one_node || *host == "localhost" || host->starts_with("127.") || *host == "::1";
+  environment.hosts_store = environment.rank == 0 && !uses_agent;
   // PyTorch's usual port, or one by the job's id, so that jobs that share a node do not meet.
   const std::optional<int64_t> job = number_in({"SLURM_JOB_ID"}, 0, INT64_MAX);
-  seat.store_port =
+  environment.store_port =
       static_cast<uint16_t>(number_in({"MASTER_PORT"}, 1, UINT16_MAX).value_or(job ? 20'000 + (*job % 9'000) : 29'500));
-  seat.attempt = environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0");
+  environment.attempt = environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0");
 }
 
 }  // namespace
@@ -67,28 +67,28 @@ std::string first_host(const std::string& slurm_node_list) {
   return host;
 }
 
-std::optional<Seat> seat_from_environment() {
+std::optional<RankEnvironment> read_rank_environment() {
   const bool is_slurm = !environment_variable("RANK") && is_under_srun();
   if (!is_slurm && !environment_variable("RANK")) return std::nullopt;
-  Seat seat;
-  seat.ranks = (is_slurm ? number_in({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, 1, kMostGpus)
+  RankEnvironment environment;
+  environment.ranks = (is_slurm ? number_in({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, 1, kMostGpus)
                          : number_in({"WORLD_SIZE"}, 1, kMostGpus))
                    .value_or(1);
   // One task of srun starts the node's ranks itself.
-  if (seat.ranks == 1 && (is_slurm || !environment_variable("LOCAL_RANK"))) return std::nullopt;
-  seat.rank = number_in({"RANK", "SLURM_PROCID"}, 0, seat.ranks - 1).value_or(0);
+  if (environment.ranks == 1 && (is_slurm || !environment_variable("LOCAL_RANK"))) return std::nullopt;
+  environment.rank = number_in({"RANK", "SLURM_PROCID"}, 0, environment.ranks - 1).value_or(0);
 
-  std::optional<int64_t> local_ranks = number_in({"LOCAL_WORLD_SIZE"}, 1, seat.ranks);
+  std::optional<int64_t> local_ranks = number_in({"LOCAL_WORLD_SIZE"}, 1, environment.ranks);
   if (const auto nodes = number_in({"SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"}, 1, kMostGpus);
       nodes && is_slurm)
-    local_ranks = std::max<int64_t>(1, seat.ranks / *nodes);
-  seat.local_rank =
-      number_in({"LOCAL_RANK", "SLURM_LOCALID"}, 0, seat.rank).value_or(seat.rank % local_ranks.value_or(seat.ranks));
+    local_ranks = std::max<int64_t>(1, environment.ranks / *nodes);
+  environment.local_rank =
+      number_in({"LOCAL_RANK", "SLURM_LOCALID"}, 0, environment.rank).value_or(environment.rank % local_ranks.value_or(environment.ranks));
   const std::optional<int64_t> own_cores = is_slurm ? number_in({"SLURM_CPUS_PER_TASK"}, 1, INT32_MAX) : std::nullopt;
-  seat.threads =
-      std::clamp<int64_t>(own_cores.value_or(usable_cores() / local_ranks.value_or(seat.ranks)), 1, usable_cores());
-  find_store(seat, local_ranks == seat.ranks);
-  return seat;
+  environment.threads =
+      std::clamp<int64_t>(own_cores.value_or(usable_cores() / local_ranks.value_or(environment.ranks)), 1, usable_cores());
+  find_store(environment, local_ranks == environment.ranks);
+  return environment;
 }
 
 }  // namespace headroom

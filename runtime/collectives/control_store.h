@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "run/launch/seat.h"
+#include "run/launch/rank_environment.h"
 #include "support/errors.h"
 #include "support/files.h"
 
@@ -26,14 +26,14 @@ class OtherRankFailed : public RunError {
 };
 
 // All the ranks of a job, in touch through c10d's key-value store. For setting up and for rare, small messages.
-class Meeting {
+class ControlStore {
  public:
   // On one machine, through a file, which needs no port.
-  Meeting(const fs::path& file, int rank, int ranks);
-  explicit Meeting(const Seat& seat);
-  Meeting(const Meeting&) = delete;
-  Meeting& operator=(const Meeting&) = delete;
-  ~Meeting();
+  ControlStore(const fs::path& file, int rank, int ranks);
+  explicit ControlStore(const RankEnvironment& environment);
+  ControlStore(const ControlStore&) = delete;
+  ControlStore& operator=(const ControlStore&) = delete;
+  ~ControlStore();
 
   int rank() const { return rank_; }
   int ranks() const { return ranks_; }
@@ -44,7 +44,7 @@ class Meeting {
   // Waits for all the others, and returns what each gave, by rank. Throws RunError if one has given up.
   std::vector<std::string> exchange(const std::string& mine);
   // Shows that this rank is alive, and returns how often the next one has. Throws as `exchange` does.
-  int64_t beat() const;
+  int64_t heartbeat() const;
   // Returns within a second, even where the store does not answer.
   void give_up(const std::string& message) const;
   // The store's host must not go before the others have read their last message.

@@ -10,7 +10,7 @@ namespace headroom {
 
 // The processes that were given one `train` command. Under torchrun or srun each is a rank, and each makes the same
 // preparations. Otherwise there is one, which starts the ranks.
-class Team {
+class Launcher {
  public:
   struct Shape {
     int64_t ranks = 1;
@@ -18,19 +18,19 @@ class Team {
     int64_t threads_per_rank = 1;
   };
 
-  Team() = default;
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
-  virtual ~Team() = default;
+  Launcher() = default;
+  Launcher(const Launcher&) = delete;
+  Launcher& operator=(const Launcher&) = delete;
+  virtual ~Launcher() = default;
 
   // Empty where the flags decide it.
   virtual std::optional<Shape> shape() const { return std::nullopt; }
-  // The leader owns the output folder.
-  virtual bool leads() const { return true; }
-  // Waits for all the others, and returns what each gave, the leader's first.
+  // Rank 0 owns the output folder.
+  virtual bool is_rank_zero() const { return true; }
+  // Waits for all the others, and returns what each gave, in the order of their ranks.
   virtual std::vector<std::string> exchange(const std::string& mine) { return {mine}; }
-  // From now on a member that is silent for so long ends the job.
-  virtual void set_patience(double /*hang_seconds*/) {}
+  // From now on a rank that is silent for so long ends the job.
+  virtual void set_hang_timeout(double /*hang_seconds*/) {}
   // Throws where there is no runtime.
   virtual void check_can_run() const = 0;
   // Learns that LibTorch can use the GPUs, before weights are fetched.
