@@ -20,7 +20,7 @@ endif()
 # What `headroom build-runtime` compiles. None of it is public.
 install(DIRECTORY runtime DESTINATION ${kit})
 install(DIRECTORY app/runtime DESTINATION ${kit}/app)
-install(FILES cmake/Compiler.cmake cmake/Layers.cmake cmake/LibTorch.cmake cmake/Runtime.cmake DESTINATION ${kit}/cmake)
+install(FILES cmake/Compiler.cmake cmake/Embed.cmake cmake/Layers.cmake cmake/LibTorch.cmake cmake/Runtime.cmake DESTINATION ${kit}/cmake)
 install(FILES install/runtime_kit.cmake DESTINATION ${kit} RENAME CMakeLists.txt)
 install(FILES install/build_runtime.py install/toolchain.py environment.yml DESTINATION ${kit})
 

@@ -1,7 +1,6 @@
 # The planner under AddressSanitizer and UndefinedBehaviorSanitizer, instrumented for libFuzzer. It needs Clang.
 set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
 set(CMAKE_CXX_FLAGS_RELEASE "-O1 -gline-tables-only")
-add_compile_options(${sanitizers} -fsanitize=fuzzer-no-link -Wno-everything "SHELL:-Xclang -fno-pch-timestamp")
+add_compile_options(${sanitizers} -fsanitize=fuzzer-no-link -Wno-everything)
 add_compile_definitions(_GLIBCXX_ASSERTIONS)
 add_link_options(${sanitizers})
-set(HEADROOM_PRECOMPILED_HEADERS <algorithm> <filesystem> <functional> <map> <optional> <set> <fmt/format.h> <nlohmann/json.hpp>)

@@ -1,7 +1,10 @@
 find_package(GTest REQUIRED)
 
-file(GLOB unit_sources CONFIGURE_DEPENDS unit/*.cpp)
+file(GLOB unit_sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" unit/*.cpp)
 add_executable(headroom-unit-tests ${unit_sources})
+compile_in_batches(headroom-unit-tests unit)
+# The code under test is optimised. The tests themselves would take longer to optimise than to run.
+target_compile_options(headroom-unit-tests PRIVATE -O0)
 target_link_libraries(headroom-unit-tests PRIVATE headroom_app GTest::gmock_main)
 add_test(NAME unit COMMAND headroom-unit-tests)
 
@@ -42,7 +45,7 @@ if(TARGET headroom_runtime)
   # These copies are linked ahead of the library's own.
   add_library(sanitized_lanes OBJECT
     ../runtime/executor/executor.cpp ../runtime/lanes/lanes.cpp ../runtime/lanes/threaded_lanes.cpp)
-  set_target_properties(sanitized_lanes PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+  set_target_properties(sanitized_lanes PROPERTIES EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD ON)
   target_compile_options(sanitized_lanes PUBLIC -fsanitize=thread -O1)
   target_link_libraries(sanitized_lanes PUBLIC headroom_runtime_main)
   add_executable(headroom-race-probe helpers/race_probe.cpp)

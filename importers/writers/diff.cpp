@@ -18,7 +18,7 @@ struct Line {
   std::string_view text;
 };
 
-std::vector<Line> compare(const Document& before, const Document& after) {
+std::vector<Line> compare_lines(const Document& before, const Document& after) {
   const auto old_lines = lines_of(before);
   const auto new_lines = lines_of(after);
   std::vector<Line> lines;
@@ -50,7 +50,7 @@ std::vector<Line> compare(const Document& before, const Document& after) {
 }  // namespace
 
 std::string unified_diff(const Document& before, const Document& after) {
-  const std::vector<Line> lines = compare(before, after);
+  const std::vector<Line> lines = compare_lines(before, after);
   const auto count_without = [&lines](char mark, size_t begin, size_t end) {
     return std::ranges::count_if(std::span(lines).subspan(begin, end - begin),
                                  [mark](const Line& line) { return line.mark != mark; });

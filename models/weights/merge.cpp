@@ -11,7 +11,7 @@ namespace {
 
 using Matrix = Eigen::Matrix<float, Eigen::Dynamic, Eigen::Dynamic, Eigen::RowMajor>;
 
-constexpr int64_t kChunkElements = int64_t{1} << 22U;
+constexpr int64_t kMergedElementsAtOnce = int64_t{1} << 22U;
 
 std::span<float> elements_of(Matrix& matrix) { return {matrix.data(), static_cast<size_t>(matrix.size())}; }
 
@@ -50,7 +50,7 @@ void merge_adapters(const Model& adapted, const StoredTensors& base, const Store
     for (size_t weight = 0; weight < parameters.size(); ++weight) {
       const Parameter& parameter = parameters[weight];
       const Factors factors = factors_of(adapted, block, weight, adapters);
-      const int64_t chunk_rows = std::max<int64_t>(1, kChunkElements / parameter.row_elements());
+      const int64_t chunk_rows = std::max<int64_t>(1, kMergedElementsAtOnce / parameter.row_elements());
       for (int64_t row = 0; row < parameter.rows(); row += chunk_rows) {
         Matrix rows(std::min(chunk_rows, parameter.rows() - row), parameter.row_elements());
         read_elements(base.at(parameter.name), row * rows.cols(), elements_of(rows));

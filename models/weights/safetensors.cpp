@@ -22,7 +22,7 @@ constexpr uint64_t kLargestHeaderBytes = 100'000'000;  // the format's own limit
 constexpr size_t kChunkElements = size_t{1} << 19U;
 constexpr auto kHeaderNames = spellings("F32", "BF16", "F16");  // in the order of DType
 
-std::vector<int64_t> read_sizes(const JsonFields& entry, std::string_view key) {
+std::vector<int64_t> read_size_list(const JsonFields& entry, std::string_view key) {
   const Json& list = entry.at(key);
   const auto is_size = [](const Json& item) {
     return item.is_number_unsigned() && item.get<uint64_t>() < (uint64_t{1} << 56U);
@@ -32,13 +32,13 @@ std::vector<int64_t> read_sizes(const JsonFields& entry, std::string_view key) {
 }
 
 StoredTensor read_entry(const JsonFields& entry, const fs::path& file, int64_t data_start_bytes, int64_t file_bytes) {
-  const std::vector<int64_t> range = read_sizes(entry, "data_offsets");
+  const std::vector<int64_t> range = read_size_list(entry, "data_offsets");
   if (range.size() != 2 || range[0] > range[1]) entry.reject("data_offsets", "must be a start and an end");
   if (data_start_bytes + range[1] > file_bytes) {
     throw InputError(fmt::format("{} ends at byte {}, but the file has only {}; it was cut short, so fetch it again",
                                  entry.origin(), data_start_bytes + range[1], file_bytes));
   }
-  StoredTensor tensor{file, entry.text("dtype"), read_sizes(entry, "shape"), data_start_bytes + range[0]};
+  StoredTensor tensor{file, entry.text("dtype"), read_size_list(entry, "shape"), data_start_bytes + range[0]};
   int64_t elements = 1;
   const auto overflows = [&](int64_t size) {
     return __builtin_mul_overflow(elements, size, &elements) || elements > 8 * file_bytes;

@@ -23,7 +23,7 @@ bool is_ours(const OperatorCall& call) {
   return takes_own_kernels(input) || (input.is_cpu() && (!is_centered(call) || call.context.is_16_bit()));
 }
 
-cpu::Norm on_cpu(const OperatorCall& call, const at::Tensor& statistics) {
+cpu::Norm norm_on_cpu(const OperatorCall& call, const at::Tensor& statistics) {
   const cpu::Shape shape{call.inputs.front().numel() / call.op.slice_width, call.op.slice_width};
   return {shape, values_of(call.inputs.front()), values_of(call.weight), floats_of(statistics),
           is_centered(call) ? floats_of(statistics) + shape.rows : nullptr};
@@ -38,7 +38,7 @@ Tensors norm_forward(const OperatorCall& call) {
   if (is_ours(call)) {
     const at::Tensor output = new_like(input);
     const at::Tensor statistics = new_fp32(input, {is_centered(call) ? 2 : 1, slices.size(0), 1});
-    cpu::norm_forward(on_cpu(call, statistics), values_of(call.bias), static_cast<float>(call.op.epsilon),
+    cpu::norm_forward(norm_on_cpu(call, statistics), values_of(call.bias), static_cast<float>(call.op.epsilon),
                       values_of(output));
     return {output, statistics};
   }
@@ -56,7 +56,7 @@ Tensors norm_backward(const OperatorCall& call) {
   const bool adds = call.input_gradient.defined();
   if (is_ours(call)) {
     const at::Tensor result = adds ? call.input_gradient : new_like(input);
-    cpu::norm_backward(on_cpu(call, call.statistics), values_of(gradient), values_of(result), adds,
+    cpu::norm_backward(norm_on_cpu(call, call.statistics), values_of(gradient), values_of(result), adds,
                        floats_of(call.weight_gradient), floats_of(call.bias_gradient));
     return unless_added(call, result);
   }
