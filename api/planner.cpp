@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "app/question/question.h"
 #include "planner/advice/answer_json.h"
 #include "planner/advice/changes.h"
 #include "planner/advice/text.h"
-#include "app/question/question.h"
 #include "support/errors.h"
 
 namespace headroom::planner {

@@ -53,7 +53,8 @@ std::span<const size_t> SampleOrder::samples_of_update(int64_t update) {
   return rest.first(std::min(rest.size(), static_cast<size_t>(global_batch_)));
 }
 
-DistributedSampler::DistributedSampler(const TokenFile& file, std::span<const size_t> sequences, Share share, uint64_t dropout_seed)
+DistributedSampler::DistributedSampler(const TokenFile& file, std::span<const size_t> sequences, Share share,
+                                       uint64_t dropout_seed)
     : file_(file),
       sequences_(sequences),
       share_(share),

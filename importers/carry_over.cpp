@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "planner/advice/text.h"
 #include "importers/carry/ledger.h"
 #include "importers/readers/readers.h"
+#include "planner/advice/text.h"
 
 namespace headroom::setup {
 namespace {

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "planner/job/choices.h"
 #include "importers/readers/readers.h"
 #include "importers/reading.h"
+#include "planner/job/choices.h"
 #include "support/units.h"
 
 namespace headroom::setup {

@@ -1,9 +1,9 @@
 // Gives facts their meaning: headroom's flags for the job that the files describe, each with where it came from.
 #pragma once
 
-#include "planner/stacks/emulation/versions.h"
-#include "planner/job/job.h"
 #include "importers/facts.h"
+#include "planner/job/job.h"
+#include "planner/stacks/emulation/versions.h"
 
 namespace headroom::setup {
 

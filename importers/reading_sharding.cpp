@@ -1,8 +1,8 @@
 // DDP, DeepSpeed or FSDP, from Trainer's options, accelerate's config and DeepSpeed's.
 #include <algorithm>
 
-#include "planner/stacks/hf/behaviour.h"
 #include "importers/reading.h"
+#include "planner/stacks/hf/behaviour.h"
 
 namespace headroom::setup {
 namespace {

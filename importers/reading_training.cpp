@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "planner/job/choices.h"
 #include "importers/reading.h"
+#include "planner/job/choices.h"
 
 namespace headroom::setup {
 namespace {
@@ -277,8 +277,8 @@ class TrainingReader {
                                                                       : std::string_view(name);
     if (std::ranges::count(names_of(Optimizer{}), family) > 0) return add("--optimizer", std::string(family), fact);
     if (contains(name, "fused")) return set(Setting::optimizer_impl, static_cast<int64_t>(OptimizerImpl::fused), fact);
-    const bool batches =
-        name == "adamw_torch" && surroundings_.versions.have(emulation::Trait::has_foreach_adam) && !surroundings_.is_cpu;
+    const bool batches = name == "adamw_torch" && surroundings_.versions.have(emulation::Trait::has_foreach_adam) &&
+                         !surroundings_.is_cpu;
     if (name == "adamw_torch" || name == "adamw_hf")
       set(Setting::optimizer_impl, static_cast<int64_t>(batches ? OptimizerImpl::foreach : OptimizerImpl::single),
           fact);

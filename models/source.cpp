@@ -4,8 +4,8 @@
 
 #include <nlohmann/json.hpp>
 
-#include "models/hub/repository.h"
 #include "models/families/families.h"
+#include "models/hub/repository.h"
 #include "models/preset_names.h"
 #include "models/weights/checkpoint.h"
 #include "support/errors.h"

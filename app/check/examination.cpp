@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <set>
 
-#include "hw_profiles/this_machine.h"
 #include "app/check/named_model.h"
-#include "planner/stacks/hf/behaviour.h"
+#include "hw_profiles/this_machine.h"
 #include "importers/readers/readers.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "planner/stacks/stacks.h"
 #include "support/errors.h"
 #include "support/units.h"

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <set>
 
-#include "planner/stacks/hf/search.h"
 #include "importers/writers/diff.h"
-#include "importers/writers/in_words.h"
 #include "importers/writers/fix.h"
+#include "importers/writers/in_words.h"
+#include "planner/stacks/hf/search.h"
 #include "support/errors.h"
 
 namespace headroom {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "importers/writers/in_words.h"
 #include "planner/advice/answer_json.h"
 #include "planner/advice/text.h"
 #include "planner/stacks/hf/behaviour.h"
-#include "importers/writers/in_words.h"
 #include "support/units.h"
 
 namespace headroom {

@@ -3,13 +3,13 @@
 
 #include <nlohmann/json.hpp>
 
+#include "app/cli/commands.h"
+#include "app/question/cluster_flags.h"
+#include "app/report/output_file.h"
 #include "hw_profiles/this_machine.h"
 #include "planner/advice/answer_json.h"
 #include "planner/calibration/fit.h"
-#include "app/cli/commands.h"
 #include "run/launch/ranks.h"
-#include "app/question/cluster_flags.h"
-#include "app/report/output_file.h"
 #include "support/errors.h"
 #include "support/units.h"
 

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "app/cli/commands.h"
 #include "models/source.h"
 #include "planner/advice/answer_json.h"
-#include "app/cli/commands.h"
 #include "support/errors.h"
 #include "support/units.h"
 

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/advice/changes.h"
-#include "planner/advice/text.h"
 #include "app/check/repair.h"
 #include "app/check/report.h"
 #include "app/cli/commands.h"
 #include "app/cli/printing.h"
 #include "app/report/job/job_files.h"
+#include "planner/advice/changes.h"
+#include "planner/advice/text.h"
 #include "support/errors.h"
 #include "support/units.h"
 

@@ -4,10 +4,10 @@
 #include <exception>
 
 #include "app/cli/printing.h"
-#include "run/launch/ranks.h"
 #include "app/question/training_flags.h"
 #include "app/report/job/job_files.h"
 #include "importers/carry_over.h"
+#include "run/launch/ranks.h"
 #include "support/errors.h"
 
 namespace headroom {

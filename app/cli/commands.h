@@ -1,8 +1,8 @@
 // Each command returns its exit status, or throws InputError or RunError.
 #pragma once
 
-#include "run/launch/launcher.h"
 #include "app/question/flags.h"
+#include "run/launch/launcher.h"
 
 namespace headroom {
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <map>
 
-#include "models/source.h"
 #include "app/cli/commands.h"
+#include "models/source.h"
 #include "planner/search/allowed.h"
 #include "support/errors.h"
 

@@ -2,11 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
+#include "app/cli/commands.h"
 #include "models/source.h"
 #include "planner/advice/answer_json.h"
 #include "run/checkpoints/trained_state.h"
 #include "run/checkpoints/trainer_output.h"
-#include "app/cli/commands.h"
 #include "run/launch/output_folder.h"
 #include "run/launch/resumption.h"
 

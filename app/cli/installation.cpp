@@ -1,8 +1,8 @@
 // `--version` and `build-runtime`.
 #include <fmt/format.h>
 
-#include "hw_profiles/this_machine.h"
 #include "app/cli/commands.h"
+#include "hw_profiles/this_machine.h"
 #include "run/launch/runtime_program.h"
 #include "support/errors.h"
 #include "support/units.h"

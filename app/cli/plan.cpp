@@ -4,10 +4,10 @@
 
 #include "app/cli/commands.h"
 #include "app/cli/printing.h"
-#include "run/launch/slurm_script.h"
 #include "app/question/training_flags.h"
 #include "app/report/job/job_files.h"
 #include "importers/writers/emit.h"
+#include "run/launch/slurm_script.h"
 #include "support/errors.h"
 #include "support/units.h"
 

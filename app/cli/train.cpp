@@ -3,18 +3,18 @@
 
 #include <nlohmann/json.hpp>
 
+#include "app/cli/commands.h"
+#include "app/cli/printing.h"
+#include "app/question/training_flags.h"
+#include "app/report/job/job_files.h"
 #include "models/hub/repository.h"
 #include "models/weights/checkpoint.h"
 #include "planner/advice/answer_json.h"
 #include "planner/advice/text.h"
-#include "app/cli/commands.h"
-#include "app/cli/printing.h"
 #include "planner/job/plan_file.h"
 #include "run/launch/output_folder.h"
 #include "run/launch/resumption.h"
 #include "run/launch/run_summary.h"
-#include "app/question/training_flags.h"
-#include "app/report/job/job_files.h"
 #include "support/checksum.h"
 #include "support/errors.h"
 #include "support/units.h"

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "run/launch/run_spec.h"
 #include "app/question/report_flags.h"
+#include "run/launch/run_spec.h"
 
 namespace headroom {
 

@@ -4,10 +4,10 @@
 
 #include <nlohmann/json.hpp>
 
+#include "app/question/cluster_flags.h"
 #include "data/batches.h"
 #include "models/families/families.h"
 #include "planner/job/plan_file.h"
-#include "app/question/cluster_flags.h"
 #include "planner/stacks/stacks.h"
 #include "support/errors.h"
 #include "support/units.h"

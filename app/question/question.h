@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
+#include "app/question/flags.h"
 #include "models/source.h"
 #include "planner/advice/answer.h"
-#include "app/question/flags.h"
 #include "planner/search/allowed.h"
 
 namespace headroom {

@@ -1,8 +1,8 @@
 // The flags that say how to train, as `train` and `plan` take them and as plan.json keeps them.
 #pragma once
 
-#include "run/launch/prepared_data.h"
 #include "app/question/question.h"
+#include "run/launch/prepared_data.h"
 
 namespace headroom {
 

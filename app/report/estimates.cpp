@@ -2,9 +2,9 @@
 
 #include <fmt/format.h>
 
-#include "run/checkpoints/manifest.h"
 #include "app/question/training_flags.h"
 #include "planner/simulator/timeline.h"
+#include "run/checkpoints/manifest.h"
 
 namespace headroom::report {
 

@@ -16,7 +16,8 @@ namespace {
 // This process is one rank of a job that torchrun or srun started. Only the first speaks, unless another fails.
 class JoinedLauncher final : public Launcher {
  public:
-  JoinedLauncher(const RankEnvironment& environment, StepObserver observer) : environment_(environment), control_(environment), observer_(std::move(observer)) {
+  JoinedLauncher(const RankEnvironment& environment, StepObserver observer)
+      : environment_(environment), control_(environment), observer_(std::move(observer)) {
     watchdog_ = std::make_unique<Watchdog>(control_, RunSpec().hang_seconds, on_failure_);
     if (environment.rank == 0) return;
     const int nowhere = open("/dev/null", O_WRONLY);

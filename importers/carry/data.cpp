@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <fstream>
 
-#include "models/hub/repository.h"
 #include "importers/carry/ledger.h"
 #include "importers/readers/readers.h"
+#include "models/hub/repository.h"
 
 namespace headroom::setup {
 namespace {

@@ -277,7 +277,8 @@ class LaunchReader {
     const bool runs_a_script = is_among(launch.launcher, "python torchrun deepspeed accelerate");
     while (runs_a_script && index < words.size() && is_option(words[index])) {
       auto [name, fact] = read_option(words, index, /*is_of_script=*/false);
-      facts_.add((launch.launcher == "accelerate" ? "accelerate." : "launch.") + name, std::move(fact), Precedence::command);
+      facts_.add((launch.launcher == "accelerate" ? "accelerate." : "launch.") + name, std::move(fact),
+                 Precedence::command);
     }
     if (runs_a_script && index < words.size()) {
       facts_.add("launch.script", fact_of("the script", words[index], words[index].span.begin));

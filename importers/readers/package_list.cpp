@@ -3,8 +3,8 @@
 #include <cctype>
 #include <charconv>
 
-#include "planner/stacks/emulation/versions.h"
 #include "importers/readers/readers.h"
+#include "planner/stacks/emulation/versions.h"
 
 namespace headroom::setup {
 namespace {

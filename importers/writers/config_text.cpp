@@ -46,7 +46,8 @@ OrderedJson deepspeed_config(const Strategy& strategy) {
   const bool is_fused = settings[Setting::optimizer_impl].value_or(0) == static_cast<int64_t>(OptimizerImpl::fused);
   const emulation::Versions versions = emulation::versions_of(settings);
   if (strategy.optimizer == Optimizer::adamw && is_fused &&
-      (!versions.have(emulation::Trait::fused_adam_is_mature) || !versions.have(emulation::Trait::accumulates_without_sync)))
+      (!versions.have(emulation::Trait::fused_adam_is_mature) ||
+       !versions.have(emulation::Trait::accumulates_without_sync)))
     config["optimizer"] = {{"type", "AdamW"},
                            {"params", {{"lr", "auto"}, {"betas", "auto"}, {"eps", "auto"}, {"weight_decay", "auto"}}}};
   return config;

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/stacks/hf/behaviour.h"
 #include "importers/writers/config_text.h"
+#include "planner/stacks/hf/behaviour.h"
 #include "support/errors.h"
 #include "support/units.h"
 

@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "planner/stacks/hf/behaviour.h"
 #include "importers/readers/readers.h"
 #include "importers/reading.h"
 #include "importers/writers/config_text.h"
+#include "planner/stacks/hf/behaviour.h"
 
 namespace headroom::setup {
 namespace {

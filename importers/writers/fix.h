@@ -1,8 +1,8 @@
 // Turns a change of strategy, or a finding, into edits. Each returns false where the files have no place for it.
 #pragma once
 
-#include "planner/job/job.h"
 #include "importers/writers/editor.h"
+#include "planner/job/job.h"
 
 namespace headroom::setup {
 

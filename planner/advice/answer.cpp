@@ -8,9 +8,9 @@
 #include "planner/advice/changes.h"
 #include "planner/advice/findings.h"
 #include "planner/advice/ways_out.h"
-#include "planner/stacks/hf/hf_stack.h"
 #include "planner/job/model_parallelism.h"
 #include "planner/search/search.h"
+#include "planner/stacks/hf/hf_stack.h"
 #include "planner/stacks/stacks.h"
 
 namespace headroom {

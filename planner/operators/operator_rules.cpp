@@ -30,7 +30,8 @@ void add_own_vocabulary(PassRule& pass, const RuleContext& context) {
 
 // A rank draws a sample's whole mask, and keeps its own part.
 int64_t mask_workspace_bytes(const Operator& op, int64_t width, const RuleContext& context) {
-  if (op.cut != TensorParallelSplit::tokens && op.cut != TensorParallelSplit::inputs) return dropout_workspace_bytes(context.seq_len * width, context);
+  if (op.cut != TensorParallelSplit::tokens && op.cut != TensorParallelSplit::inputs)
+    return dropout_workspace_bytes(context.seq_len * width, context);
   const int64_t elements = context.seq_len * op.uncut_size;
   return dropout_workspace_bytes(elements, context) + (elements * bytes_of(context.dtype));
 }

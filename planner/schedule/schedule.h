@@ -112,8 +112,8 @@ enum class Action : uint8_t {
   reduce_scatter,   // sums target over the ranks; only each rank's share of the result is kept
   all_reduce,       // sums target over the ranks; on the tensor axis, only the parameters that are not cut
   post,             // input -> target, to be sent to a neighbouring stage
-  send_recv,            // with the stage across a boundary, at once: sends source, and makes what it receives
-  write_stop_flag,        // square_sum = zero, followed by whether this rank asks to stop
+  send_recv,        // with the stage across a boundary, at once: sends source, and makes what it receives
+  write_stop_flag,  // square_sum = zero, followed by whether this rank asks to stop
   sum_squares,      // square_sum += gradients squared
   read_values,      // loss_sum and square_sum -> readings, for the host to decide by
   average_rows,     // Adafactor: gradients -> the rows' averages, and the columns' sums in exchange
@@ -123,8 +123,9 @@ enum class Action : uint8_t {
 constexpr auto names_of(Action /*tag*/) {
   return spellings("allocate", "zero", "release", "copy", "accumulate", "read weights", "write weights", "read state",
                    "write state", "read batch", "reread batch", "fill RoPE table", "forward", "backward",
-                   "add gradients", "stash", "unstash", "all-gather", "reduce-scatter", "all-reduce", "post", "send/recv",
-                   "write stop flag", "sum squares", "read values", "average rows", "scale gradients", "update");
+                   "add gradients", "stash", "unstash", "all-gather", "reduce-scatter", "all-reduce", "post",
+                   "send/recv", "write stop flag", "sum squares", "read values", "average rows", "scale gradients",
+                   "update");
 }
 
 constexpr bool is_collective(Action action) {

@@ -5,17 +5,17 @@
 #include <algorithm>
 #include <array>
 
-#include "planner/stacks/hf/hf_stack.h"
+#include "planner/job/model_parallelism.h"
 #include "planner/stacks/emulation/pytorch_process.h"
+#include "planner/stacks/hf/hf_stack.h"
 #include "planner/stacks/hf/rules.h"
 #include "planner/stacks/hf/search.h"
-#include "planner/stacks/megatron/search.h"
-#include "planner/stacks/native/search/search.h"
-#include "planner/job/model_parallelism.h"
 #include "planner/stacks/megatron/megatron_stack.h"
 #include "planner/stacks/megatron/rules.h"
+#include "planner/stacks/megatron/search.h"
 #include "planner/stacks/native/native_stack.h"
 #include "planner/stacks/native/rules.h"
+#include "planner/stacks/native/search/search.h"
 #include "support/errors.h"
 #include "support/units.h"
 
@@ -23,14 +23,20 @@ namespace headroom {
 
 const StackRules& rules_of(Stack stack) {
   constexpr StackRules kPyTorch{hf::search,
-      hf::lower,          hf::take_defaults, hf::first_unsupported,      emulation::why_attention_cannot_run,
-      hf::best_attention, hf::add_obstacles, hf::assumed_settings};
+                                hf::lower,
+                                hf::take_defaults,
+                                hf::first_unsupported,
+                                emulation::why_attention_cannot_run,
+                                hf::best_attention,
+                                hf::add_obstacles,
+                                hf::assumed_settings};
   static constexpr std::array kRules = {
-      StackRules{native::search, lower_native, native::take_defaults, native::first_unsupported, native::why_attention_cannot_run,
-                 native::best_attention, native::add_obstacles, nullptr},
+      StackRules{native::search, lower_native, native::take_defaults, native::first_unsupported,
+                 native::why_attention_cannot_run, native::best_attention, native::add_obstacles, nullptr},
       kPyTorch, kPyTorch,
-      StackRules{megatron::search, megatron::lower, megatron::take_defaults, megatron::first_unsupported, emulation::why_attention_cannot_run,
-                 megatron::best_attention, megatron::add_obstacles, megatron::assumed_settings}};
+      StackRules{megatron::search, megatron::lower, megatron::take_defaults, megatron::first_unsupported,
+                 emulation::why_attention_cannot_run, megatron::best_attention, megatron::add_obstacles,
+                 megatron::assumed_settings}};
   static_assert(kRules.size() == kCountOf<Stack>);
   return kRules.at(static_cast<size_t>(stack));
 }
@@ -79,8 +85,9 @@ void check_stack_has(const Job& job, const Choices& choices) {
   if (const std::optional<UnsupportedOption> unsupported = rules_of(choices.stack).first_unsupported(job, choices)) {
     const bool is_split = choices.degrees().ranks() > 1;
     const bool is_ours = is_split && job.model->why_not_native.empty() && !native::first_unsupported(job, choices);
-    const Stack other =
-        is_ours ? Stack::native : (is_split && !megatron::first_unsupported(job, choices) ? Stack::megatron : Stack::hf);
+    const Stack other = is_ours
+                            ? Stack::native
+                            : (is_split && !megatron::first_unsupported(job, choices) ? Stack::megatron : Stack::hf);
     throw InputError(fmt::format(
         "{}: '{}' is not supported by the {} stack; --stack {} has it{}{}", unsupported->flag, unsupported->value,
         name_of(choices.stack), name_of(other), is_split && other == Stack::hf ? " without --tp or --pp" : "",

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
-#include "run/checkpoints/model_folder.h"
 #include "planner/stacks/native/native_stack.h"
 #include "planner/stacks/native/state_layout.h"
+#include "run/checkpoints/model_folder.h"
 #include "support/checksum.h"
 #include "support/errors.h"
 

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "models/weights/safetensors.h"
-#include "run/checkpoints/manifest.h"
 #include "planner/schedule/schedule.h"
+#include "run/checkpoints/manifest.h"
 
 namespace headroom {
 

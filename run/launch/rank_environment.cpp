@@ -47,8 +47,8 @@ void find_store(RankEnvironment& environment, bool is_one_node) {
   environment.hosts_store = environment.rank == 0 && !uses_agent;
   // PyTorch's usual port, or one by the job's id, so that jobs that share a node do not meet.
   const std::optional<int64_t> job = number_in_environment({"SLURM_JOB_ID"}, 0, INT64_MAX);
-  environment.store_port =
-      static_cast<uint16_t>(number_in_environment({"MASTER_PORT"}, 1, UINT16_MAX).value_or(job ? 20'000 + (*job % 9'000) : 29'500));
+  environment.store_port = static_cast<uint16_t>(
+      number_in_environment({"MASTER_PORT"}, 1, UINT16_MAX).value_or(job ? 20'000 + (*job % 9'000) : 29'500));
   environment.attempt = environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0");
 }
 
@@ -72,21 +72,23 @@ std::optional<RankEnvironment> read_rank_environment() {
   if (!is_slurm && !environment_variable("RANK")) return std::nullopt;
   RankEnvironment environment;
   environment.ranks = (is_slurm ? number_in_environment({"SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"}, 1, kMostGpus)
-                         : number_in_environment({"WORLD_SIZE"}, 1, kMostGpus))
-                   .value_or(1);
+                                : number_in_environment({"WORLD_SIZE"}, 1, kMostGpus))
+                          .value_or(1);
   // One task of srun starts the node's ranks itself.
   if (environment.ranks == 1 && (is_slurm || !environment_variable("LOCAL_RANK"))) return std::nullopt;
   environment.rank = number_in_environment({"RANK", "SLURM_PROCID"}, 0, environment.ranks - 1).value_or(0);
 
   std::optional<int64_t> local_ranks = number_in_environment({"LOCAL_WORLD_SIZE"}, 1, environment.ranks);
-  if (const auto nodes = number_in_environment({"SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"}, 1, kMostGpus);
+  if (const auto nodes =
+          number_in_environment({"SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"}, 1, kMostGpus);
       nodes && is_slurm)
     local_ranks = std::max<int64_t>(1, environment.ranks / *nodes);
-  environment.local_rank =
-      number_in_environment({"LOCAL_RANK", "SLURM_LOCALID"}, 0, environment.rank).value_or(environment.rank % local_ranks.value_or(environment.ranks));
-  const std::optional<int64_t> own_cores = is_slurm ? number_in_environment({"SLURM_CPUS_PER_TASK"}, 1, INT32_MAX) : std::nullopt;
-  environment.threads =
-      std::clamp<int64_t>(own_cores.value_or(usable_cores() / local_ranks.value_or(environment.ranks)), 1, usable_cores());
+  environment.local_rank = number_in_environment({"LOCAL_RANK", "SLURM_LOCALID"}, 0, environment.rank)
+                               .value_or(environment.rank % local_ranks.value_or(environment.ranks));
+  const std::optional<int64_t> own_cores =
+      is_slurm ? number_in_environment({"SLURM_CPUS_PER_TASK"}, 1, INT32_MAX) : std::nullopt;
+  environment.threads = std::clamp<int64_t>(
+      own_cores.value_or(usable_cores() / local_ranks.value_or(environment.ranks)), 1, usable_cores());
   find_store(environment, local_ranks == environment.ranks);
   return environment;
 }

@@ -3,9 +3,9 @@
 #include <span>
 #include <vector>
 
-#include "run/launch/runtime_program.h"
-#include "run/launch/rank_environment.h"
 #include "run/launch/launcher.h"
+#include "run/launch/rank_environment.h"
+#include "run/launch/runtime_program.h"
 
 namespace headroom {
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "run/checkpoints/manifest.h"
 #include "planner/simulator/memory.h"
+#include "run/checkpoints/manifest.h"
 #include "support/files.h"
 
 namespace headroom {

@@ -61,13 +61,15 @@ ControlStore::ControlStore(const RankEnvironment& environment)
       ranks_(static_cast<int>(environment.ranks)),
       is_on_loopback_(environment.is_on_loopback),
       is_hosted_(true) {
-  c10d::TCPStoreOptions options{
-      .port = environment.store_port, .isServer = environment.hosts_store, .waitWorkers = false, .timeout = kCollectiveTimeout};
+  c10d::TCPStoreOptions options{.port = environment.store_port,
+                                .isServer = environment.hosts_store,
+                                .waitWorkers = false,
+                                .timeout = kCollectiveTimeout};
   const bool keeps_to_loopback = environment.hosts_store && environment.is_on_loopback;
   if (keeps_to_loopback) options.masterListenFd = listen_on_loopback(environment);
   const auto store = c10::make_intrusive<c10d::TCPStore>(environment.store_host, options);
-  connection_ = std::make_unique<Connection>(
-      Connection{c10::make_intrusive<c10d::PrefixStore>("headroom/" + environment.attempt, store), environment.hosts_store});
+  connection_ = std::make_unique<Connection>(Connection{
+      c10::make_intrusive<c10d::PrefixStore>("headroom/" + environment.attempt, store), environment.hosts_store});
 }
 
 ControlStore::~ControlStore() = default;

@@ -15,7 +15,8 @@ at::Tensor look_up(const at::Tensor& table, const at::Tensor& indices) {
 
 OwnRows rows_to_look_up(const OperatorCall& call, const at::Tensor& table) {
   if (call.op.kind == OperatorKind::position_embedding) return {own_tokens(call, call.batch.positions())};
-  return call.op.cut == TensorParallelSplit::none ? OwnRows{call.batch.ids()} : own_rows(call, call.batch.ids(), table.size(0));
+  return call.op.cut == TensorParallelSplit::none ? OwnRows{call.batch.ids()}
+                                                  : own_rows(call, call.batch.ids(), table.size(0));
 }
 
 // Pairs column i of a head with column i + width / 2, as transformers does. The table's rows are cosines, then sines.

@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "planner/stacks/native/native_stack.h"
 #include "planner/schedule/verifier.h"
+#include "planner/stacks/native/native_stack.h"
 #include "runtime/calibration/measure.h"
 #include "runtime/training/stopping.h"
 #include "runtime/training/trainer.h"
@@ -72,8 +72,8 @@ FailureHandler ending_with(int64_t rank, std::function<void(const std::string&)>
   };
 }
 
-RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchdog, int local_rank, StepObserver observer,
-               const FailureHandler& on_failure) {
+RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchdog, int local_rank,
+                    StepObserver observer, const FailureHandler& on_failure) {
   const Schedule schedule = lower_native_for_run(spec.job, spec.strategy);
   verify(schedule);
   const auto shuffle_seed = spec.job.cluster.is_cpu() ? environment_variable("HEADROOM_SHUFFLE_LANES") : std::nullopt;
@@ -118,7 +118,7 @@ int run_local_rank(const fs::path& run_folder, int rank, StepObserver observer) 
     const RunSpec spec = read_run_spec(run_folder);
     const bool is_alone = spec.job.cluster.device == DeviceKind::dry || spec.only_opens_device;
     ControlStore control(run_folder / (is_alone ? "alone-" + std::to_string(rank) : "control"), is_alone ? 0 : rank,
-                    is_alone ? 1 : static_cast<int>(spec.job.cluster.gpus));
+                         is_alone ? 1 : static_cast<int>(spec.job.cluster.gpus));
     Watchdog watchdog(control, spec.hang_seconds, on_failure);
     write_rank_report(run_folder, rank, run_rank(spec, control, watchdog, rank, std::move(observer), on_failure));
   } catch (const std::exception& error) {

@@ -4,9 +4,9 @@
 #include <functional>
 #include <string>
 
+#include "run/launch/run_spec.h"
 #include "runtime/collectives/control_store.h"
 #include "runtime/lanes/watchdog.h"
-#include "run/launch/run_spec.h"
 
 namespace headroom {
 
@@ -24,8 +24,8 @@ std::string message_of(const std::exception& error, int64_t rank);
 // that may be stuck in a collective.
 FailureHandler ending_with(int64_t rank, std::function<void(const std::string&)> report);
 
-RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchdog, int local_rank, StepObserver observer,
-                    const FailureHandler& on_failure);
+RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchdog, int local_rank,
+                    StepObserver observer, const FailureHandler& on_failure);
 
 // Runs a rank that `headroom` started on this machine, and returns its exit status.
 int run_local_rank(const fs::path& run_folder, int rank, StepObserver observer);

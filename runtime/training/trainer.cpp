@@ -42,7 +42,7 @@ class Trainer {
         control_(control),
         scales_loss_(spec.strategy.compute_dtype() == DType::fp16),
         share_{executor.schedule().mesh.index_of(control.rank(), MeshAxis::data),
-              executor.schedule().mesh.size_of(MeshAxis::data), spec.strategy.micro_batch},
+               executor.schedule().mesh.size_of(MeshAxis::data), spec.strategy.micro_batch},
         file_(spec.paths.train_tokens),
         order_(file_.entries().size(), spec.job.workload.global_batch, values_.seed, values_.shuffles),
         progress_(
@@ -80,7 +80,7 @@ class Trainer {
   StepRecord update(bool asks_to_stop, bool& stops) {
     const int64_t step = ++progress_.step;
     DistributedSampler sampler(file_, order_.samples_of_update(step - 1), share_,
-                  derive_seed({values_.seed, kDropoutStream, static_cast<uint64_t>(step)}));
+                               derive_seed({values_.seed, kDropoutStream, static_cast<uint64_t>(step)}));
     const UpdateSettings settings{values_, progress_.applied_updates + 1,
                                   learning_rate(values_, progress_.applied_updates), progress_.loss_scale};
     const auto next_batch = [&] {

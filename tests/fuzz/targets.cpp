@@ -3,21 +3,21 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
+#include "app/report/capacity/request.h"
 #include "data/chat/conversation.h"
 #include "data/jinja/template.h"
 #include "data/record_encoder.h"
 #include "data/records.h"
-#include "models/source.h"
-#include "models/weights/checkpoint.h"
-#include "run/checkpoints/model_folder.h"
-#include "run/checkpoints/slices.h"
-#include "planner/job/plan_file.h"
-#include "run/launch/resumption.h"
-#include "run/launch/rank_environment.h"
-#include "app/report/capacity/request.h"
 #include "importers/carry_over.h"
 #include "importers/readers/readers.h"
 #include "importers/reading.h"
+#include "models/source.h"
+#include "models/weights/checkpoint.h"
+#include "planner/job/plan_file.h"
+#include "run/checkpoints/model_folder.h"
+#include "run/checkpoints/slices.h"
+#include "run/launch/rank_environment.h"
+#include "run/launch/resumption.h"
 #include "support/units.h"
 
 namespace headroom {

@@ -6,8 +6,8 @@
 
 #include <csignal>
 
-#include "runtime/executor/buffer_table.h"
 #include "app/runtime/runtime_main.h"
+#include "runtime/executor/buffer_table.h"
 
 int main(int argc, char** argv) {
   using namespace headroom;

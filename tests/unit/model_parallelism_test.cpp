@@ -5,10 +5,10 @@
 #include <numeric>
 
 #include "helpers.h"
-#include "planner/stacks/native/native_stack.h"
 #include "planner/schedule/pipeline.h"
 #include "planner/schedule/verifier.h"
 #include "planner/search/search.h"
+#include "planner/stacks/native/native_stack.h"
 #include "support/units.h"
 
 namespace headroom {

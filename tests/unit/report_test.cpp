@@ -1,11 +1,11 @@
 #include <nlohmann/json.hpp>
 
-#include "helpers.h"
 #include "app/report/capacity/quantities.h"
 #include "app/report/job/history.h"
 #include "app/report/job/job_files.h"
 #include "app/report/page/figures.h"
 #include "app/report/page/svg.h"
+#include "helpers.h"
 
 namespace headroom::report {
 namespace {

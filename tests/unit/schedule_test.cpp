@@ -1,10 +1,10 @@
 #include <algorithm>
 
 #include "helpers.h"
-#include "planner/stacks/native/native_stack.h"
 #include "planner/schedule/program_builder.h"
 #include "planner/schedule/verifier.h"
 #include "planner/search/prediction.h"
+#include "planner/stacks/native/native_stack.h"
 
 namespace headroom {
 namespace {

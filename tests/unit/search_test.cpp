@@ -19,8 +19,8 @@ std::vector<Prediction> enumerate(const Job& job, const Choices& choices) {
   for (size_t state = 0; state < space.state_levels.size(); ++state) {
     for (size_t activations = 0; activations < space.activation_levels.size(); ++activations) {
       for (size_t index = 0; index < space.sharding_choices.size() * space.compute_choices.size(); ++index)
-        all.push_back(predict(
-            job, space.strategy_at({state, activations, index % space.sharding_choices.size(), index / space.sharding_choices.size()})));
+        all.push_back(predict(job, space.strategy_at({state, activations, index % space.sharding_choices.size(),
+                                                      index / space.sharding_choices.size()})));
     }
   }
   return all;

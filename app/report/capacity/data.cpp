@@ -4,12 +4,12 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "planner/advice/answer_json.h"
-#include "planner/advice/changes.h"
 #include "app/report/capacity/decisions.h"
 #include "app/report/capacity/formats.h"
 #include "app/report/capacity/ownership.h"
 #include "app/report/page/escaping.h"
+#include "planner/advice/answer_json.h"
+#include "planner/advice/changes.h"
 
 namespace headroom::report {
 namespace {

@@ -7,12 +7,12 @@
 #include <mutex>
 #include <thread>
 
-#include "hw_profiles/this_machine.h"
-#include "planner/advice/findings.h"
-#include "planner/stacks/hf/hf_stack.h"
 #include "app/question/training_flags.h"
 #include "app/report/capacity/ownership.h"
+#include "hw_profiles/this_machine.h"
+#include "planner/advice/findings.h"
 #include "planner/search/search.h"
+#include "planner/stacks/hf/hf_stack.h"
 #include "support/errors.h"
 #include "support/progress.h"
 #include "support/units.h"

@@ -4,9 +4,9 @@
 #include <optional>
 #include <span>
 
-#include "planner/advice/answer.h"
 #include "app/report/capacity/request.h"
 #include "app/report/estimates.h"
+#include "planner/advice/answer.h"
 
 namespace headroom::report {
 

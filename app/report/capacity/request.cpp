@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "hw_profiles/this_machine.h"
 #include "app/question/cluster_flags.h"
 #include "app/report/capacity/quantities.h"
 #include "app/report/page/escaping.h"
+#include "hw_profiles/this_machine.h"
 #include "support/errors.h"
 #include "support/units.h"
 

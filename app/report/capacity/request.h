@@ -4,8 +4,8 @@
 #include <map>
 #include <optional>
 
-#include "planner/job/job.h"
 #include "app/question/report_flags.h"
+#include "planner/job/job.h"
 #include "support/files.h"
 
 namespace headroom::report {

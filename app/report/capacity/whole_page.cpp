@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <set>
 
-#include "planner/advice/changes.h"
 #include "app/report/capacity/charts.h"
 #include "app/report/capacity/formats.h"
 #include "app/report/capacity/summary.h"
+#include "planner/advice/changes.h"
 #include "support/units.h"
 
 namespace headroom::report {

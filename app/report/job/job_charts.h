@@ -1,9 +1,9 @@
 #pragma once
 
-#include "planner/advice/answer.h"
 #include "app/report/job/history.h"
 #include "app/report/page/document.h"
 #include "app/report/page/svg.h"
+#include "planner/advice/answer.h"
 
 namespace headroom::report {
 

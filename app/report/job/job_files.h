@@ -1,8 +1,8 @@
 // --html and --trace, of `fit`, `check`, `plan` and `train`. Each function does nothing where neither was given.
 #pragma once
 
-#include "planner/advice/answer.h"
 #include "app/question/report_flags.h"
+#include "planner/advice/answer.h"
 #include "support/json.h"
 
 namespace headroom {

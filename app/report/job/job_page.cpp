@@ -4,11 +4,11 @@
 
 #include <algorithm>
 
-#include "planner/advice/changes.h"
-#include "planner/advice/text.h"
 #include "app/report/estimates.h"
 #include "app/report/job/job_charts.h"
 #include "app/report/memory_bands.h"
+#include "planner/advice/changes.h"
+#include "planner/advice/text.h"
 #include "support/units.h"
 
 namespace headroom::report {

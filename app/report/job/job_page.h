@@ -1,8 +1,8 @@
 #pragma once
 
-#include "planner/advice/answer.h"
 #include "app/report/job/history.h"
 #include "app/report/page/document.h"
+#include "planner/advice/answer.h"
 
 namespace headroom::report {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "planner/advice/answer.h"
 #include "app/report/job/history.h"
+#include "planner/advice/answer.h"
 
 namespace headroom::report {
 

@@ -1,7 +1,7 @@
 #include "planner/stacks/emulation/fused_attention.h"
 
-#include "planner/stacks/emulation/ops.h"
 #include "planner/operators/effort.h"
+#include "planner/stacks/emulation/ops.h"
 #include "support/units.h"
 
 namespace headroom::emulation {

@@ -1,4 +1,5 @@
-// An emulated stack has no bounds to prune by, so it tries a coarse grid of strategies, and then its settings one by one.
+// An emulated stack has no bounds to prune by, so it tries a coarse grid of strategies, and then its settings one by
+// one.
 #pragma once
 
 #include <utility>

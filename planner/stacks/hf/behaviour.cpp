@@ -133,9 +133,9 @@ emulation::AttentionKernel Behaviour::attention_kernel(const emulation::Attentio
   if (strategy_.attention == Attention::flash) return emulation::AttentionKernel::flash;
   const bool is_first_release = !has(Trait::sdpa_takes_masks);
   return emulation::choose_kernel(call, {.compute_capability = job_.cluster.gpu.compute_capability,
-                                     .has_sdpa = has(Trait::has_sdpa),
-                                     .efficient_takes_masks = !is_first_release,
-                                     .widest_flash_head = is_first_release ? 128 : 256});
+                                         .has_sdpa = has(Trait::has_sdpa),
+                                         .efficient_takes_masks = !is_first_release,
+                                         .widest_flash_head = is_first_release ? 128 : 256});
 }
 
 }  // namespace headroom::hf

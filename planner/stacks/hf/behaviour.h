@@ -1,9 +1,9 @@
 // A strategy with every open detail settled, as the libraries of that version would settle it.
 #pragma once
 
+#include "planner/job/job.h"
 #include "planner/stacks/emulation/fused_attention.h"
 #include "planner/stacks/hf/dialects.h"
-#include "planner/job/job.h"
 
 namespace headroom::hf {
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "planner/job/model_parallelism.h"
 #include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/hf/model/modules.h"
-#include "planner/job/model_parallelism.h"
 #include "support/units.h"
 
 namespace headroom::hf {

@@ -1,9 +1,9 @@
 // The hf stack (transformers' Trainer), and the torch stack (a lean loop), which is the same parts set otherwise.
 #pragma once
 
-#include "planner/stacks/emulation/engine.h"
 #include "planner/job/job.h"
 #include "planner/schedule/schedule.h"
+#include "planner/stacks/emulation/engine.h"
 
 namespace headroom::hf {
 

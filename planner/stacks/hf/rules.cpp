@@ -54,7 +54,8 @@ bool library_has(Attention kernel, const Job& job, const Strategy& strategy) {
 
 Attention best_attention(const Job& job, const Strategy& strategy) {
   for (const Attention kernel : {Attention::flash, Attention::sdpa}) {
-    if (library_has(kernel, job, strategy) && emulation::why_attention_cannot_run(kernel, job, strategy).empty()) return kernel;
+    if (library_has(kernel, job, strategy) && emulation::why_attention_cannot_run(kernel, job, strategy).empty())
+      return kernel;
   }
   return Attention::eager;
 }

@@ -1,9 +1,9 @@
 #include "planner/stacks/megatron/megatron_stack.h"
 
 #include "models/tensor_split.h"
+#include "planner/schedule/pipeline.h"
 #include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/megatron/stage_model.h"
-#include "planner/schedule/pipeline.h"
 #include "support/units.h"
 
 namespace headroom::megatron {
@@ -84,8 +84,8 @@ class Trainer {
     // Megatron-LM sends only a tensor rank's share even where each has all tokens, and gathers it on the other side.
     const int64_t whole_bytes = model_.boundary_elements() * bytes_of(dtype_);
     const bool scatters = !details_.splits_tokens && !details_.is_nanotron && mesh_.tensor > 1;
-    const StepId id =
-        recorder_.start(Action::send_recv, Lane::compute, whole_bytes / (scatters ? mesh_.tensor : 1), MeshAxis::pipeline);
+    const StepId id = recorder_.start(Action::send_recv, Lane::compute, whole_bytes / (scatters ? mesh_.tensor : 1),
+                                      MeshAxis::pipeline);
     recorder_.step(id).boundary = static_cast<uint16_t>(is_with_later ? stage_ : stage_ - 1);
     if (scatters) recorder_.wait_for(recorder_.start(Action::all_gather, Lane::network, whole_bytes, MeshAxis::tensor));
     recorder_.synchronize();

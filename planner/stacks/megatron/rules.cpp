@@ -43,12 +43,13 @@ Details::Details(const Job& job, const Strategy& strategy) {
 }
 
 Attention best_attention(const Job& job, const Strategy& strategy) {
-  return emulation::why_attention_cannot_run(Attention::flash, job, strategy).empty() ? Attention::flash : Attention::eager;
+  return emulation::why_attention_cannot_run(Attention::flash, job, strategy).empty() ? Attention::flash
+                                                                                      : Attention::eager;
 }
 
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   strategy.precision = choices.precision.value_or(native_precision(job.cluster, Optimizer::adamw));
-  strategy.attention = choices.attention.value_or(best_attention(job, strategy));
+  strategy.attention = choices.attention.value_or(megatron::best_attention(job, strategy));
   const int64_t stages = strategy.degrees.pipeline;
   if (stages > 1 && choices.stage_layers.empty() && job.model->layers % stages == 0 &&
       !Details(job, strategy).is_nanotron)
@@ -73,10 +74,12 @@ std::optional<UnsupportedOption> first_unsupported(const Job& job, const Choices
   const Precision precision = choices.precision.value_or(Precision::fp32);
   if (has_experts(*job.model)) return UnsupportedOption{"--model", job.model->name};
   if (is_amp(precision) || is_pure(precision)) return UnsupportedOption{"--precision", name_of(precision)};
-  if (choices.sharding > Sharding::zero1) return UnsupportedOption{"--sharding", name_of(choices.sharding.value_or(Sharding::none))};
+  if (choices.sharding > Sharding::zero1)
+    return UnsupportedOption{"--sharding", name_of(choices.sharding.value_or(Sharding::none))};
   if (const Offload offload = choices.offload.value_or(Offload{}); offload != Offload{})
     return UnsupportedOption{"--offload", name_of(offload)};
-  if (const Loss loss = choices.loss.value_or(Loss::plain); loss != Loss::plain) return UnsupportedOption{"--loss", name_of(loss)};
+  if (const Loss loss = choices.loss.value_or(Loss::plain); loss != Loss::plain)
+    return UnsupportedOption{"--loss", name_of(loss)};
   if (choices.attention == Attention::sdpa) return UnsupportedOption{"--attention", name_of(Attention::sdpa)};
   if (choices.tuning != Tuning::full) return UnsupportedOption{"--tuning", name_of(choices.tuning)};
   if (choices.optimizer != Optimizer::adamw) return UnsupportedOption{"--optimizer", name_of(choices.optimizer)};

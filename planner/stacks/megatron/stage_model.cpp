@@ -130,12 +130,12 @@ Tensor StageModel::run_attention(const Operator& op, const Tensor& query, const 
                                  const Tensor& value) const {
   const AttentionShape& shape = op.attention;
   const emulation::AttentionCall call{rank_.strategy.micro_batch,
-                                  rank_.job.workload.seq_len,
-                                  shape.heads,
-                                  shape.kv_heads,
-                                  shape.head_width,
-                                  op.dropout,
-                                  dtype_};
+                                      rank_.job.workload.seq_len,
+                                      shape.heads,
+                                      shape.kv_heads,
+                                      shape.head_width,
+                                      op.dropout,
+                                      dtype_};
   // Both libraries keep tokens outermost, so the output is copied on its way to the next product.
   if (rank_.strategy.attention == Attention::flash) {
     // nanotron joins K and V and puts the samples first, and counts each sample's start in every layer.
@@ -143,7 +143,8 @@ Tensor StageModel::run_attention(const Operator& op, const Tensor& query, const 
     for (int copy = 0; copy < 2 && rank_.details.is_nanotron; ++copy)
       engine_.computed(key.elements + value.elements, dtype_);
     for (int count = 0; count < 6 && rank_.details.is_nanotron; ++count) engine_.recorder.launch_pointwise(0);
-    const Tensor output = emulation::fused_attention(emulation::AttentionKernel::flash, call, query, key, own_value, {});
+    const Tensor output =
+        emulation::fused_attention(emulation::AttentionKernel::flash, call, query, key, own_value, {});
     return rank_.details.is_nanotron || call.samples > 1 ? emulation::clone(output) : output;
   }
   const auto core = [call, key, value](const Tensor& queries) {

@@ -5,8 +5,8 @@
 #include <map>
 #include <span>
 
-#include "planner/stacks/emulation/engine.h"
 #include "planner/job/model_parallelism.h"
+#include "planner/stacks/emulation/engine.h"
 #include "planner/stacks/megatron/rules.h"
 
 namespace headroom::megatron {

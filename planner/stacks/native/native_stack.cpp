@@ -4,10 +4,10 @@
 #include <utility>
 
 #include "models/tensor_split.h"
-#include "planner/stacks/native/send_recv.h"
-#include "planner/stacks/native/stage_passes.h"
 #include "planner/operators/kernel_table.h"
 #include "planner/schedule/pipeline.h"
+#include "planner/stacks/native/send_recv.h"
+#include "planner/stacks/native/stage_passes.h"
 
 namespace headroom {
 namespace {
@@ -23,7 +23,7 @@ class Lowering {
         optimizer_(stage.job, strategy_, state_, buffers),
         passes_(stage, state_, optimizer_, buffers),
         send_recv_(stage.index, strategy_.degrees.pipeline,
-               rule_context(stage.job, strategy_).value_bytes(stage.schedule.model->hidden_width()), buffers) {}
+                   rule_context(stage.job, strategy_).value_bytes(stage.schedule.model->hidden_width()), buffers) {}
 
   // Call first, while only the persistent buffers are declared.
   Program load() {
@@ -115,7 +115,7 @@ class Lowering {
           passes_.add_batch(program, Action::reread_batch);
           const BufferId gradient = send_recv_.add_receive(program, Side::later, turn.sends_first);
           send_recv_.add_post(program, Side::earlier, passes_.add_backward(program, values, gradient, turn.is_final),
-                          turn.sends_last);
+                              turn.sends_last);
         } else {
           add_next_batch(program);
           values = passes_.add_forward(program, send_recv_.add_receive(program, Side::earlier, turn.sends_first));

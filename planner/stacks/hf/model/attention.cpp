@@ -48,7 +48,8 @@ Attended eager_attention(const Pass& pass, const Operator& op, const AttentionCa
   Tensor scores;
   {
     const auto operand = [&](const Tensor& x, bool is_head_major) {
-      return batched(emulation::lowered(dialect.has_fp32_scores ? emulation::to(x, DType::fp32) : x), call, is_head_major);
+      return batched(emulation::lowered(dialect.has_fp32_scores ? emulation::to(x, DType::fp32) : x), call,
+                     is_head_major);
     };
     const Tensor query = operand(heads.query, heads.query_is_head_major);
     const Tensor key = operand(heads.key, heads.query_is_head_major || heads.keys_are_head_major);

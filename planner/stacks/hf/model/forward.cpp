@@ -166,7 +166,7 @@ Tensor run_layer(Pass pass, size_t block, const Tensor& input) {
   const bool is_selective = process.strategy.checkpointing_is_selective;
   const bool is_reentrant = process.behaviour.is_on(Setting::use_reentrant) && !is_selective;
   return emulation::checkpoint(input, layer,
-                           {is_reentrant, is_selective, is_reentrant ? pass.wrapper.leaked_inputs() : nullptr});
+                               {is_reentrant, is_selective, is_reentrant ? pass.wrapper.leaked_inputs() : nullptr});
 }
 
 // enable_input_require_grads: checkpointing needs a path for gradients through frozen layers.

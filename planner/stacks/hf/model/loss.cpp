@@ -62,8 +62,8 @@ Tensor lean_loss(const Pass& pass, const Operator& op, const LinearModule& head,
     const Tensor loss =
         behaviour.is_on(Setting::compiled) && chunks > 1
             ? compiled_loss(part)
-            : emulation::cross_entropy(behaviour.is_on(Setting::upcast_logits) ? emulation::to(part, DType::fp32) : part,
-                                   head.out_width);
+            : emulation::cross_entropy(
+                  behaviour.is_on(Setting::upcast_logits) ? emulation::to(part, DType::fp32) : part, head.out_width);
     sum = sum ? emulation::add(sum, loss) : loss;
   }
   return sum;

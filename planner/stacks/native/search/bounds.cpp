@@ -5,10 +5,10 @@
 #include <span>
 #include <utility>
 
-#include "planner/stacks/native/block_passes.h"
-#include "planner/stacks/native/state_layout.h"
 #include "planner/schedule/pipeline.h"
 #include "planner/simulator/timeline.h"
+#include "planner/stacks/native/block_passes.h"
+#include "planner/stacks/native/state_layout.h"
 #include "support/units.h"
 
 namespace headroom {
@@ -117,12 +117,13 @@ StageBounds bound_stage(std::span<const BlockBounds> blocks, std::span<const int
 
 // For each micro-batch, a stage meets each neighbour once.
 std::vector<double> send_recv_seconds_by_stage(const Schedule& empty, const RuleContext& context, size_t stages,
-                                           const Cluster& cluster) {
+                                               const Cluster& cluster) {
   std::vector<double> seconds(stages);
   Step send_recv{.action = Action::send_recv, .axis = MeshAxis::pipeline};
   send_recv.cost.link_bytes = static_cast<double>(context.value_bytes(empty.model->hidden_width()));
   for (; send_recv.boundary + size_t{1} < stages; ++send_recv.boundary)
-    seconds[send_recv.boundary] += seconds[send_recv.boundary + size_t{1}] = seconds_of_step(send_recv, empty.mesh, cluster);
+    seconds[send_recv.boundary] += seconds[send_recv.boundary + size_t{1}] =
+        seconds_of_step(send_recv, empty.mesh, cluster);
   return seconds;
 }
 
@@ -170,9 +171,10 @@ PassBounds::PassBounds(const Job& job, const Strategy& strategy, const Schedule&
     }
     stash_seconds.push_back(seconds_of_step(stash, empty.mesh, job.cluster) * static_cast<double>(rounds));
     compute_seconds.push_back(pipelined_seconds(seconds, rounds));
-    bubble_seconds.push_back(ranges.size() == 1 ? 0
-                                                : compute_seconds.back() - ((seconds.front() - send_recv_seconds.front()) *
-                                                                            static_cast<double>(rounds)));
+    bubble_seconds.push_back(ranges.size() == 1
+                                 ? 0
+                                 : compute_seconds.back() -
+                                       ((seconds.front() - send_recv_seconds.front()) * static_cast<double>(rounds)));
   }
 }
 

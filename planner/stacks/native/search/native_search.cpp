@@ -94,7 +94,8 @@ class NativeSearch::Run final : public Frontier {
 
   double floor_seconds(const Point& point) {
     return search_.outline(point.sharding_choice, point.state_level - (point.state_level % run_length_))
-        .floor_seconds(search_.passes_[point.compute_choice].compute_seconds[point.activation_level], grad_accum(point));
+        .floor_seconds(search_.passes_[point.compute_choice].compute_seconds[point.activation_level],
+                       grad_accum(point));
   }
 
   // Of `point`, or a bound on it where `timed` has a faster ComputeChoice.
@@ -224,7 +225,9 @@ const std::vector<StateBytes>& NativeSearch::state_bytes(size_t sharding_choice,
 
 const Outline& NativeSearch::outline(size_t sharding_choice, size_t state_level) {
   std::optional<Outline>& known = outlines_[(sharding_choice * space_.state_levels.size()) + state_level];
-  return known ? *known : known.emplace(job_, space_.strategy_at({state_level, 0, sharding_choice}), empty_schedule(sharding_choice));
+  return known ? *known
+               : known.emplace(job_, space_.strategy_at({state_level, 0, sharding_choice}),
+                               empty_schedule(sharding_choice));
 }
 
 PlacedBytes NativeSearch::least_bytes(const Point& point) {

@@ -4,8 +4,8 @@
 #include <memory>
 #include <optional>
 
-#include "planner/stacks/native/search/bounds.h"
 #include "planner/search/prediction.h"
+#include "planner/stacks/native/search/bounds.h"
 
 namespace headroom {
 

@@ -22,18 +22,20 @@ std::vector<int64_t> shard_group_options(const Job& job, const Degrees& degrees)
 std::vector<ShardingChoice> sharding_options(const Job& job, const Choices& choices, Grain grain) {
   using enum Sharding;
   const bool is_fine = grain == Grain::fine;
-  std::vector shardings = is_fine ? std::vector{ddp, zero1, zero2, zero3} : std::vector{zero1, zero2, zero3};
   // Without data parallelism, ZeRO-2 still lets offloaded gradients leave layer by layer.
-  if (data_ranks(job, choices.degrees()) == 1) shardings = {none, zero2};
+  const std::vector shardings = data_ranks(job, choices.degrees()) == 1 ? std::vector{none, zero2}
+                                : is_fine                               ? std::vector{ddp, zero1, zero2, zero3}
+                                                                        : std::vector{zero1, zero2, zero3};
   const std::vector<int64_t> depths = is_fine ? std::vector<int64_t>{1, 0} : std::vector<int64_t>{1};
   std::vector<ShardingChoice> sharding_choices;
-  for (const Sharding sharding : fixed_or(choices.sharding, shardings)) {
+  for (const Sharding sharding : choices.sharding ? std::span(&*choices.sharding, 1) : std::span(shardings)) {
     const bool is_group_open = is_zero(sharding);
     for (const int64_t ranks :
          fixed_or(choices.shard_ranks,
                   is_group_open && is_fine ? shard_group_options(job, choices.degrees()) : std::vector<int64_t>{0})) {
       if (!choices.sharding && ranks > 1 && !is_group_open) continue;
-      for (const int64_t depth : fixed_or(choices.prefetch_depth, depths)) sharding_choices.push_back({sharding, ranks, depth});
+      for (const int64_t depth : fixed_or(choices.prefetch_depth, depths))
+        sharding_choices.push_back({sharding, ranks, depth});
     }
   }
   return sharding_choices;
