@@ -97,6 +97,7 @@ fs::path fetch_model_files(const ModelSource& source, WantedFiles wanted) {
   if (wanted.tokenizer) repository.fetch_if_present("tokenizer.json");
   if (wanted.companions && !hub_is_offline()) {
     for (const std::string_view file : kCompanionFiles) repository.fetch_if_present(std::string(file));
+    repository.fetch_if_present(kChatTemplatesFolder + std::string("/tool_use.jinja"));
   }
   if (wanted.weights) fetch_weights(repository);
   return config.parent_path();

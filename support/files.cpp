@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <fmt/format.h>
 #include <iconv.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -21,6 +22,7 @@ namespace {
 constexpr uintmax_t kLargestTextBytes = uintmax_t{256} << 20U;
 
 std::string describe(int error_number) {
+  if (error_number == EFBIG) return "the file is too large for this process's limit; raise `ulimit -f`";
   const bool is_full = error_number == ENOSPC || error_number == EDQUOT;
   return std::generic_category().message(error_number) + (is_full ? "; free some space there" : "");
 }
@@ -42,7 +44,7 @@ std::string from_utf16(std::string bytes, const fs::path& path) {
 
 int open_flags(File::Mode mode) {
   if (mode == File::Mode::read) return O_RDONLY | O_CLOEXEC;
-  return O_WRONLY | O_CLOEXEC | (mode == File::Mode::create ? O_CREAT | O_TRUNC : 0);
+  return O_WRONLY | O_CLOEXEC | (mode == File::Mode::write ? 0 : O_CREAT) | (mode == File::Mode::create ? O_TRUNC : 0);
 }
 
 }  // namespace
@@ -142,6 +144,12 @@ void File::reserve(int64_t size_bytes) const {
   // Some network file systems cannot reserve space; there the file is only sized.
   if (errno != EOPNOTSUPP || ftruncate(descriptor_, size_bytes) != 0) fail("make room for it", errno);
 }
+
+void File::truncate(int64_t size_bytes) const {
+  if (ftruncate(descriptor_, size_bytes) != 0) fail("write", errno);
+}
+
+void File::lock() const { flock(descriptor_, LOCK_EX); }
 
 void File::sync() const {
   if (fsync(descriptor_) != 0) fail("write", errno);

@@ -28,7 +28,8 @@ std::optional<std::string> environment_variable(const char* name);
 // An open file, read and written at explicit offsets so that ranks can share one.
 class File {
  public:
-  enum class Mode : uint8_t { read, write, create };
+  // `create` empties a file that exists, and `extend` keeps its contents.
+  enum class Mode : uint8_t { read, write, create, extend };
 
   File(fs::path path, Mode mode);
   File(const File&) = delete;
@@ -39,7 +40,10 @@ class File {
   void read_at(int64_t offset_bytes, std::span<std::byte> into) const;
   void write_at(int64_t offset_bytes, std::span<const std::byte> from) const;
   void reserve(int64_t size_bytes) const;
+  void truncate(int64_t size_bytes) const;
   void sync() const;
+  // Waits for an exclusive lock, which ends with this object. A file system without locks gives none.
+  void lock() const;
 
  private:
   [[noreturn]] void fail(std::string_view verb, int error_number) const;

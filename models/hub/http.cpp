@@ -3,6 +3,7 @@
 #include <curl/curl.h>
 
 #include <array>
+#include <cstdlib>
 #include <exception>
 #include <memory>
 
@@ -29,14 +30,22 @@ struct Curl {
 
 struct Transfer {
   HttpResponse response;
-  const std::function<void(std::string_view)>* receive = nullptr;
+  const HttpReceiver* receive = nullptr;
+  int64_t offset_bytes = 0;
   std::exception_ptr error;  // may not cross libcurl's frames
 };
 
 size_t on_header(char* data, size_t /*one*/, size_t size, void* state) {
   const std::string_view line(data, size);
-  if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
-    static_cast<Transfer*>(state)->response.headers[lowercase(line.substr(0, colon))] = trim(line.substr(colon + 1));
+  auto& transfer = *static_cast<Transfer*>(state);
+  if (line.starts_with("HTTP/")) {
+    transfer.response.headers.clear();
+    transfer.offset_bytes = 0;
+  } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
+    const std::string name = lowercase(line.substr(0, colon));
+    const std::string& value = transfer.response.headers[name] = trim(line.substr(colon + 1));
+    if (name == "content-range" && value.starts_with("bytes "))
+      transfer.offset_bytes = std::strtoll(value.substr(value.find(' ')).c_str(), nullptr, 10);
   }
   return size;
 }
@@ -44,7 +53,8 @@ size_t on_header(char* data, size_t /*one*/, size_t size, void* state) {
 size_t on_body(char* data, size_t /*one*/, size_t size, void* state) {
   auto& transfer = *static_cast<Transfer*>(state);
   try {
-    (*transfer.receive)({data, size});
+    (*transfer.receive)(transfer.offset_bytes, {data, size});
+    transfer.offset_bytes += static_cast<int64_t>(size);
     return size;
   } catch (...) {
     transfer.error = std::current_exception();
@@ -52,8 +62,8 @@ size_t on_body(char* data, size_t /*one*/, size_t size, void* state) {
   }
 }
 
-HttpResponse request(const std::string& url, const std::string& token,
-                     const std::function<void(std::string_view)>* receive) {
+HttpResponse request(const std::string& url, const std::string& token, int64_t first_byte,
+                     const HttpReceiver* receive) {
   static const Curl curl;
   if (curl.init == nullptr) throw RunError("downloading needs libcurl.so.4; install libcurl, or give --model a folder");
   const std::unique_ptr<CURL, decltype(curl.cleanup)> handle(curl.init(), curl.cleanup);
@@ -79,6 +89,7 @@ HttpResponse request(const std::string& url, const std::string& token,
   if (receive == nullptr) {
     set(CURLOPT_NOBODY, 1L);
   } else {
+    if (first_byte > 0) set(CURLOPT_RANGE, (std::to_string(first_byte) + "-").c_str());
     set(CURLOPT_FOLLOWLOCATION, 1L);
     set(CURLOPT_MAXREDIRS, 10L);
     set(CURLOPT_FAILONERROR, 1L);
@@ -93,6 +104,11 @@ HttpResponse request(const std::string& url, const std::string& token,
     curl.info(handle.get(), CURLINFO_RESPONSE_CODE, &status);
   transfer.response.status = status;
   transfer.response.failure = failure.data();
+  curl_off_t connect_microseconds = 0;
+  curl.info(handle.get(), CURLINFO_PRETRANSFER_TIME_T, &connect_microseconds);
+  transfer.response.is_unreachable = result == CURLE_COULDNT_RESOLVE_HOST || result == CURLE_COULDNT_RESOLVE_PROXY ||
+                                     result == CURLE_COULDNT_CONNECT || result == CURLE_PEER_FAILED_VERIFICATION ||
+                                     (result == CURLE_OPERATION_TIMEDOUT && connect_microseconds == 0);
   return transfer.response;
 }
 
@@ -103,11 +119,11 @@ std::string HttpResponse::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
-HttpResponse http_head(const std::string& url, const std::string& token) { return request(url, token, nullptr); }
+HttpResponse http_head(const std::string& url, const std::string& token) { return request(url, token, 0, nullptr); }
 
-HttpResponse http_get(const std::string& url, const std::string& token,
-                      const std::function<void(std::string_view)>& receive) {
-  return request(url, token, &receive);
+HttpResponse http_get(const std::string& url, const std::string& token, int64_t first_byte,
+                      const HttpReceiver& receive) {
+  return request(url, token, first_byte, &receive);
 }
 
 }  // namespace headroom

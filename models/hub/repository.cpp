@@ -1,14 +1,14 @@
 #include "models/hub/repository.h"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cctype>
 #include <cstdlib>
-#include <thread>
 
 #include "models/hub/digest.h"
+#include "models/hub/retries.h"
+#include "support/console.h"
 #include "support/errors.h"
 #include "support/names.h"
 #include "support/progress.h"
@@ -70,18 +70,17 @@ int64_t stated_bytes(const HttpResponse& response) {
   return std::strtoll(size.c_str(), nullptr, 10);
 }
 
-// A busy Hub says how long to wait. Longer than a minute is left to the user.
-HttpResponse with_retries(const std::function<HttpResponse()>& ask) {
-  constexpr int kMostTries = 4;
-  constexpr int64_t kLongestWaitSeconds = 60;
-  for (int tries = 1;; ++tries) {
-    HttpResponse response = ask();
-    const std::string stated = response.header("retry-after");
-    const int64_t seconds = stated.empty() ? 1 << tries : std::strtoll(stated.c_str(), nullptr, 10);
-    if (response.status != 429 || tries == kMostTries || seconds > kLongestWaitSeconds) return response;
-    fmt::print(stderr, "The Hub is limiting requests; trying again in {} s\n", seconds);
-    std::this_thread::sleep_for(std::chrono::seconds(seconds));
+bool has_hash_of_its_name(const fs::path& partial, const std::string& blob_name) {
+  const File file(partial, File::Mode::read);
+  const int64_t file_bytes = file.size_bytes();
+  BlobDigest digest(blob_name, file_bytes);
+  std::string chunk;
+  for (int64_t offset_bytes = 0; offset_bytes < file_bytes; offset_bytes += kMiB) {
+    chunk.resize(static_cast<size_t>(std::min(kMiB, file_bytes - offset_bytes)));
+    file.read_at(offset_bytes, std::as_writable_bytes(std::span(chunk)));
+    digest.add(chunk);
   }
+  return digest.matches_name();
 }
 
 // Without any user name and password.
@@ -130,7 +129,9 @@ fs::path HubRepository::fetch(const std::string& file) {
 }
 
 std::optional<fs::path> HubRepository::fetch_if_present(const std::string& file) {
-  if (!is_plain_name(file)) throw InputError(fmt::format("{}: '{}' is not a plain file name", id_, file));
+  const bool is_nested = file.starts_with(kChatTemplatesFolder + std::string("/"));
+  if (!is_plain_name(is_nested ? file.substr(file.find('/') + 1) : file))
+    throw InputError(fmt::format("{}: '{}' is not a plain file name", id_, file));
   if (is_cached(file)) return folder_ / "snapshots" / commit_ / file;
   if (!commit_.empty() && fs::exists(folder_ / ".no_exist" / commit_ / file)) return std::nullopt;
   if (hub_is_offline()) {
@@ -140,7 +141,8 @@ std::optional<fs::path> HubRepository::fetch_if_present(const std::string& file)
                     file, id_, folder_.parent_path().string(), id_));
   }
 
-  const HttpResponse response = with_retries([&] { return ask_about(file); });
+  HttpResponse response = ask_about(file);
+  for (Retries retries; retries.wait_after(response);) response = ask_about(file);
   const std::string commit = commit_.empty() ? response.header("x-repo-commit") : commit_;
   // A 404 may also mean that access was lost, which must not be cached. Mirrors send no code.
   const std::string error_code = response.header("x-error-code");
@@ -160,7 +162,7 @@ std::optional<fs::path> HubRepository::fetch_if_present(const std::string& file)
     fs::create_directories(link.parent_path());
     std::error_code error;
     fs::remove(link, error);  // it may point at a blob that was deleted
-    fs::create_symlink(fs::path("../../blobs") / blob, link, error);
+    fs::create_symlink(fs::path(is_nested ? "../../../blobs" : "../../blobs") / blob, link, error);
     if (error && !fs::exists(link)) fs::copy_file(folder_ / "blobs" / blob, link);
   }
   if (learned_commit) write_cache_file(folder_ / "refs" / "main", commit_);
@@ -186,40 +188,59 @@ HttpResponse HubRepository::ask_about(const std::string& file) const {
   return response;
 }
 
-void HubRepository::download(const std::string& file, const fs::path& blob, int64_t expected_bytes) const {
-  fs::create_directories(blob.parent_path());
-  const fs::path partial = fmt::format("{}.{}.incomplete", blob.string(), getpid());
-  try {
-    const File output(partial, File::Mode::create);
-    ProgressLine progress;
-    int64_t received_bytes = 0;
-    BlobDigest digest(blob.filename(), expected_bytes);
-    const auto receive = [&](std::string_view bytes) {
-      digest.add(bytes);
-      output.write_at(received_bytes, std::as_bytes(std::span(bytes)));
-      received_bytes += static_cast<int64_t>(bytes.size());
-      if (expected_bytes < 16 * kMiB || !progress.is_due()) return;
-      progress.show(received_bytes, expected_bytes,
-                    fmt::format("{}  {} of {}", file, format_bytes(received_bytes), format_bytes(expected_bytes)));
-    };
-    const HttpResponse response = with_retries([&] { return http_get(url_of(file), token_, receive); });
-    if (response.status != 200) fail(file, response);
-    if (expected_bytes > 0 && received_bytes != expected_bytes) {
-      throw RunError(
-          fmt::format("{} of {}: received {} bytes of {}; try again", file, id_, received_bytes, expected_bytes));
+void HubRepository::fetch_rest(const std::string& file, const File& partial, int64_t expected_bytes) const {
+  ProgressLine progress;
+  const auto receive = [&](int64_t offset_bytes, std::string_view bytes) {
+    partial.write_at(offset_bytes, std::as_bytes(std::span(bytes)));
+    if (expected_bytes < 16 * kMiB || !progress.is_due()) return;
+    progress.show(offset_bytes, expected_bytes,
+                  fmt::format("{}  {} of {}", file, format_bytes(offset_bytes), format_bytes(expected_bytes)));
+  };
+  for (Retries retries;;) {
+    const int64_t had_bytes = partial.size_bytes();
+    if (expected_bytes > 0 && had_bytes >= expected_bytes) return;
+    // Without the size, a partial file cannot be told from a whole one.
+    HttpResponse response = http_get(url_of(file), token_, expected_bytes > 0 ? had_bytes : 0, receive);
+    if (response.status / 100 == 2) {
+      if (partial.size_bytes() >= expected_bytes) return;
+      response = {.failure = fmt::format("received {} bytes of {}", partial.size_bytes(), expected_bytes)};
     }
-    if (!digest.matches_name())
-      throw RunError(fmt::format("{} of {}: what arrived does not match the Hub's hash; try again", file, id_));
-    output.sync();
-    fs::rename(partial, blob);
-  } catch (...) {
-    std::error_code ignored;
-    fs::remove(partial, ignored);
-    throw;
+    if (partial.size_bytes() > had_bytes) retries.reset();
+    if (!retries.wait_after(response)) fail(file, response);
   }
 }
 
+void HubRepository::download(const std::string& file, const fs::path& blob, int64_t expected_bytes) const {
+  fs::create_directories(blob.parent_path());
+  // It outlives a failure, so that the next try goes on from it. huggingface_hub uses other names.
+  const fs::path partial = blob.string() + ".headroom.incomplete";
+  const File output(partial, File::Mode::extend);
+  output.lock();
+  if (fs::exists(blob)) return;  // Another process held the lock, and has finished the file.
+
+  const int64_t kept_bytes = output.size_bytes();
+  if (kept_bytes > 0) note(fmt::format("Going on with {} from {}", file, format_bytes(kept_bytes)));
+  for (int tries = kept_bytes > 0 ? 2 : 1; tries > 0; --tries) {
+    fetch_rest(file, output, expected_bytes);
+    if ((expected_bytes == 0 || output.size_bytes() == expected_bytes) &&
+        has_hash_of_its_name(partial, blob.filename())) {
+      output.sync();
+      fs::rename(partial, blob);
+      return;
+    }
+    output.truncate(0);
+  }
+  throw RunError(fmt::format("{} of {}: what arrived does not match the Hub's hash; try again", file, id_));
+}
+
 void HubRepository::fail(const std::string& file, const HttpResponse& response) const {
+  // With a valid token, a repository that is missing or gated gives 404 or 403.
+  if (response.status == 401 && !token_.empty()) {
+    throw InputError(
+        fmt::format("{}: {} does not accept your token, which may have expired; log in again with `hf auth login`, or "
+                    "set a new HF_TOKEN",
+                    id_, printable(endpoint_)));
+  }
   if (response.status == 401 || response.status == 403 || response.status == 404) {
     throw InputError(
         fmt::format("{}: {} answered {} for its {}; check the name, and for a gated or private "
@@ -227,8 +248,10 @@ void HubRepository::fail(const std::string& file, const HttpResponse& response) 
                     id_, printable(endpoint_), response.status, file));
   }
   if (response.status == 429) {
-    throw RunError(fmt::format("cannot fetch {} of {}: the Hub is limiting requests (HTTP 429); try again later{}",
-                               file, id_, token_.empty() ? ", or set HF_TOKEN for a higher limit" : ""));
+    const int64_t seconds = asked_wait_seconds(response).value_or(0);
+    throw RunError(fmt::format("cannot fetch {} of {}: the Hub is limiting requests (HTTP 429); try again {}{}", file,
+                               id_, seconds > 0 ? "in " + format_duration(real(seconds)) : "later",
+                               token_.empty() ? ", or set HF_TOKEN for a higher limit" : ""));
   }
   const std::string cause =
       response.status == 0 ? response.failure : fmt::format("unusable answer (HTTP {})", response.status);

@@ -11,6 +11,9 @@
 
 namespace headroom {
 
+// This is the only folder within a repository from which files are fetched.
+inline constexpr const char* kChatTemplatesFolder = "additional_chat_templates";
+
 bool is_hub_id(std::string_view name);
 bool hub_is_offline();
 
@@ -27,6 +30,7 @@ class HubRepository {
  private:
   std::string url_of(const std::string& file) const;
   HttpResponse ask_about(const std::string& file) const;
+  void fetch_rest(const std::string& file, const File& partial, int64_t expected_bytes) const;
   void download(const std::string& file, const fs::path& blob, int64_t expected_bytes) const;
   [[noreturn]] void fail(const std::string& file, const HttpResponse& response) const;
 

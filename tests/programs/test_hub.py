@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -24,15 +25,15 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         hub = self.server.hub
-        name = self.path.rsplit("/", 1)[1]
+        name = self.path.split("/", 5)[5]
         hub.requests.append((self.server is hub.storage, name, self.headers["Authorization"]))
         body = hub.files.get(name, b"")
         status, headers = 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{hash_of(name, body)}"'} | hub.headers
         if hub.busy_answers > 0:
             hub.busy_answers -= 1
-            status, headers, body = 429, {"Retry-After": 0}, b""
+            status, headers, body = *hub.busy_answer, b""
         elif hub.status:
-            status, headers, body = hub.status, {}, b""
+            status, headers, body = hub.status, {"Retry-After": 0}, b""
         elif self.path.startswith("/old/"):
             status, headers, body = 307, {"Location": self.path.replace("/old/", "/owner/")}, b""
         elif self.path.startswith("/older/"):
@@ -43,13 +44,23 @@ class Handler(BaseHTTPRequestHandler):
             headers |= {"Location": url(hub.storage) + self.path, "X-Linked-Size": len(body)}
             headers["X-Linked-ETag"] = headers.pop("ETag")
             status, body = 302, b""
+        elif self.headers["Range"] and hub.takes_ranges:
+            first = int(self.headers["Range"].removeprefix("bytes=").removesuffix("-"))
+            headers["Content-Range"] = f"bytes {first}-{len(body) - 1}/{len(body)}"
+            status, body = 206, body[first:]
         self.send_response(status)
         for key, value in (headers | {"Content-Length": len(body)}).items():
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
             body = body[::-1] if name.endswith(hub.garbles) else body
-            self.wfile.write(body[: len(body) // 2] if hub.cuts and self.server is hub.storage else body)
+            if self.server is hub.storage:
+                if hub.cuts > 0:
+                    hub.cuts -= 1
+                    body = body[: len(body) // 2]
+                    hub.status = hub.status_after_cut
+                hub.sent_bytes += len(body)
+            self.wfile.write(body)
 
     def do_GET(self):
         self.do_HEAD()
@@ -65,7 +76,13 @@ def url(server):
 class Hub:
     def __init__(self, folder):
         self.files = {file.name: file.read_bytes() for file in folder.iterdir()}
-        self.requests, self.status, self.cuts = [], None, False
+        self.requests, self.status, self.cuts = [], None, 0
+        self.busy_answer, self.takes_ranges, self.status_after_cut, self.sent_bytes = (
+            (429, {"Retry-After": 0}),
+            True,
+            None,
+            0,
+        )
         self.headers, self.busy_answers, self.garbles = {}, 0, ()
         self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
 
@@ -140,7 +157,7 @@ def test_the_token_goes_to_the_hub_and_not_to_its_storage(hub, monkeypatch):
 
 @pytest.mark.parametrize(
     ("status", "exit_status", "advice"),
-    [(401, 2, "HF_TOKEN"), (403, 2, "accept its terms"), (404, 2, "check the name"), (503, 3, "try again")],
+    [(401, 2, "log in again"), (403, 2, "accept its terms"), (404, 2, "check the name"), (503, 3, "try again")],
 )
 def test_a_refusal_says_what_to_do_and_prints_no_secret(hub, status, exit_status, advice, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "made-up")
@@ -153,25 +170,75 @@ def test_a_refusal_says_what_to_do_and_prints_no_secret(hub, status, exit_status
 
 
 def test_a_busy_hub_is_tried_a_few_times(hub):
-    hub.busy_answers = 6
+    hub.busy_answers = 8
     done = plan("owner/model")
     assert (done.returncode, "(HTTP 429); try again later" in done.stderr) == (3, True)
     assert plan("owner/model").returncode == 0
     assert hub.busy_answers == 0
 
 
-@pytest.mark.parametrize(
-    ("fault", "value", "cause"),
-    [("cuts", True, "try again"), ("garbles", ".safetensors", "hash"), ("garbles", "config.json", "hash")],
-)
-def test_a_cut_or_garbled_download_leaves_nothing_that_looks_whole(fault, value, cause, hub, tmp_path):
-    setattr(hub, fault, value)
-    done = run("download", "owner/model")
-    assert (done.returncode, cause in done.stderr) == (3, True)
+def test_the_wait_in_the_hubs_rate_limit_is_kept_and_said(hub):
+    hub.busy_answers, hub.busy_answer = 1, (429, {"RateLimit": '"resolvers";r=0;t=3'})
+    started = time.monotonic()
+    done = plan("owner/model")
+    assert (done.returncode, "trying again in 3 s" in done.stderr) == (0, True)
+    assert time.monotonic() - started >= 3
+    hub.busy_answers, hub.busy_answer = 1, (429, {"RateLimit": '"resolvers";r=0;t=3600'})
+    assert "try again in 60 min" in plan("owner/other").stderr
+
+
+def weight_bytes(hub):
+    return sum(len(body) for name, body in hub.files.items() if name.endswith(".safetensors"))
+
+
+def assert_is_whole(hub, folder):
+    assert {file.name: file.read_bytes() for file in Path(folder).iterdir()} == hub.files
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_a_503_and_a_cut_connection_are_survived_without_fetching_twice(takes_ranges, hub):
+    hub.busy_answers, hub.busy_answer, hub.cuts, hub.takes_ranges = 1, (503, {}), 2, takes_ranges
+    assert_is_whole(hub, answer("download", "owner/model")["folder"])
+    assert (hub.sent_bytes == weight_bytes(hub)) == takes_ranges
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_the_next_command_goes_on_from_a_partial_file(is_damaged, hub, tmp_path):
+    hub.cuts, hub.status_after_cut = 1, 503
+    assert run("download", "owner/model").returncode == 3
     assert not list(tmp_path.glob("hf/hub/*/snapshots/*/*.safetensors"))
-    assert all(blob.read_bytes() in hub.files.values() for blob in tmp_path.glob("hf/hub/*/blobs/*"))
-    setattr(hub, fault, ())
+    (partial,) = tmp_path.glob("hf/hub/*/blobs/*.incomplete")
+    if is_damaged:
+        partial.write_bytes(partial.read_bytes()[::-1])
+    hub.status = None
+    assert_is_whole(hub, answer("download", "owner/model")["folder"])
+    assert (hub.sent_bytes == weight_bytes(hub)) != is_damaged
+
+
+@pytest.mark.parametrize("garbled", [".safetensors", "config.json"])
+def test_a_garbled_download_leaves_nothing_that_looks_whole(garbled, hub, tmp_path):
+    hub.garbles = garbled
+    done = run("download", "owner/model")
+    assert (done.returncode, "hash" in done.stderr) == (3, True)
+    assert not list(tmp_path.glob("hf/hub/*/snapshots/*/*.safetensors"))
+    assert all(blob.read_bytes() in [b"", *hub.files.values()] for blob in tmp_path.glob("hf/hub/*/blobs/*"))
+    hub.garbles = ()
     assert run("download", "owner/model").returncode == 0
+
+
+def test_a_template_for_tools_is_fetched_from_its_folder(hub):
+    name = "additional_chat_templates/tool_use.jinja"
+    hub.files[name] = b"for tools"
+    assert (Path(answer("download", "owner/model")["folder"]) / name).read_bytes() == b"for tools"
+
+
+def test_an_adapter_names_its_base_by_hub_id_and_commit(hub, small, tmp_path):
+    job = ["--data", small.data, "--tuning", "lora", "--steps", 1]
+    snapshot = answer("download", "owner/model")["folder"]
+    for output, model in (("by id", "owner/model"), ("by folder", snapshot)):
+        answer("train", "--model", model, *job, "--output", tmp_path / output)
+        config = json.loads((tmp_path / output / "adapter_config.json").read_text())
+        assert (config["base_model_name_or_path"], config["revision"]) == ("owner/model", COMMIT)
 
 
 @pytest.mark.parametrize("where", ["X-Repo-Commit", "ETag", "index"])
