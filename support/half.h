@@ -42,4 +42,21 @@ Value narrow(float value) {
   }
 }
 
+// These many low bits of a normal float are lost in the 16-bit type.
+template <typename Value>
+inline constexpr int kDroppedBits = std::is_same_v<Value, Bf16> ? 16 : 13;
+// Noise added to the bits of a larger NaN would carry into the sign, and make it a number.
+inline constexpr int32_t kQuietNanBits = 0x7FC00000;
+// The noise of neighbouring elements differs by 2^32 over the golden ratio, which spreads any run of them evenly.
+inline constexpr uint32_t kNoiseStride = 0x9E3779B9;
+
+// Rounds away from zero with the probability of the remainder, given uniform noise.
+template <typename Value>
+Value narrow_stochastically(float value, uint32_t noise) {
+  constexpr uint32_t kMask = (1U << kDroppedBits<Value>)-1;
+  const auto bits = std::bit_cast<int32_t>(value);
+  const auto held = static_cast<uint32_t>(bits > kQuietNanBits ? kQuietNanBits : bits);
+  return narrow<Value>(std::bit_cast<float>((held + (noise >> (32 - kDroppedBits<Value>))) & ~kMask));
+}
+
 }  // namespace headroom

@@ -2,11 +2,12 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <string_view>
 
 namespace headroom {
 
 // Keeps the uses of one seed apart.
-enum RandomStream : uint8_t { kShuffleStream, kDropoutStream, kInitialWeightsStream };
+enum RandomStream : uint8_t { kShuffleStream, kDropoutStream, kInitialWeightsStream, kRoundingStream };
 
 // A seed that depends on every part and on nothing else, so that no draw depends on what was drawn before it.
 // The mixing constants are SplitMix64's (Steele, Lea and Flood, 2014).
@@ -19,6 +20,11 @@ constexpr uint64_t derive_seed(std::initializer_list<uint64_t> parts) {
     state ^= state >> 31U;
   }
   return state;
+}
+
+constexpr uint64_t derive_seed(uint64_t seed, std::string_view name) {
+  for (const char letter : name) seed = derive_seed({seed, static_cast<unsigned char>(letter)});
+  return seed;
 }
 
 }  // namespace headroom

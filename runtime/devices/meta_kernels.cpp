@@ -77,6 +77,7 @@ void register_meta_kernels() {
   add<the_last>(library, "index_select.out");
   add<the_last>(library, "addmm.dtype_out");
   add<the_first>(library, "bernoulli_.float");
+  add<the_last>(library, "arange.start_out");
   add<a_scalar>(library, "dot");
   add<nothing>(library, "_fused_adamw_");
   add<norm_forward<1>>(library, "_fused_rms_norm");

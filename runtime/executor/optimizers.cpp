@@ -6,7 +6,9 @@
 
 #include <cmath>
 
+#include "runtime/executor/stochastic_rounding.h"
 #include "runtime/operators/cpu_values.h"
+#include "support/random.h"
 
 namespace headroom {
 namespace {
@@ -63,7 +65,7 @@ class Update {
       std::array<Tensors, 4> together;
       for (size_t index = 0; index < parameters_.size(); ++index) {
         if (parameters_[index].decays() != decays) continue;
-        in_fp32({weights_[index], first_[index], second_[index]}, gradients_[index], [&](const Tensors& piece) {
+        in_fp32(index, {weights_[index], first_[index], second_[index]}, [&](const Tensors& piece) {
           for (size_t list = 0; list < together.size(); ++list) together.at(list).push_back(piece[list]);
           if (widened_.defined()) apply(std::exchange(together, {}), decays);
         });
@@ -80,7 +82,7 @@ class Update {
       if (is_adafactor)
         gradients_[index].div_(
             exchange_[index].narrow(0, 0, 1).div_(parameters_[index].elements()).sqrt_().clamp_min_(1));
-      in_fp32({weights_[index]}, gradients_[index], [&](const Tensors& piece) {
+      in_fp32(index, {weights_[index]}, [&](const Tensors& piece) {
         if (parameters_[index].decays() && values_.weight_decay > 0)
           piece[0].mul_(1 - (settings_.lr * values_.weight_decay));
         piece[0].add_(piece[1], -settings_.lr / (is_adafactor ? 1 : divisor_));
@@ -129,7 +131,7 @@ class Update {
                             parameters_[index].decays() ? values_.weight_decay : 0,
                             divisor_,
                             settings_.step};
-      in_fp32({weights_[index], first_[index], second_[index]}, gradients_[index], [&](const Tensors& piece) {
+      in_fp32(index, {weights_[index], first_[index], second_[index]}, [&](const Tensors& piece) {
         cpu::adamw(rule, {piece[0].numel(), floats_of(piece[0]), floats_of(piece[1]), floats_of(piece[2]),
                           values_of(piece[3]), values_of(narrowed_.empty() ? at::Tensor() : narrowed_[index])});
       });
@@ -150,12 +152,17 @@ class Update {
 
   // Calls `apply` with the state and then the gradient: whole if the state is fp32, or else piece by piece.
   template <typename Apply>
-  void in_fp32(Tensors state, const at::Tensor& gradient, const Apply& apply) const {
+  void in_fp32(size_t index, Tensors state, const Apply& apply) const {
+    const at::Tensor& gradient = gradients_[index];
     if (!widened_.defined()) {
       state.push_back(gradient);
       apply(state);
       return;
     }
+    const Parameter& parameter = parameters_[index];
+    const int64_t first_owned = buffers_.owned_rows(step_.group, index).first * parameter.row_elements();
+    const uint64_t seed = derive_seed(
+        derive_seed({values_.seed, kRoundingStream, static_cast<uint64_t>(settings_.step)}), parameter.name);
     const int64_t room = widened_.numel() / std::ssize(state);
     for (int64_t first = 0; first < gradient.numel(); first += room) {
       const int64_t count = std::min(room, gradient.numel() - first);
@@ -164,7 +171,11 @@ class Update {
         piece.push_back(widened_.narrow(0, std::ssize(piece) * room, count).copy_(narrow.narrow(0, first, count)));
       piece.push_back(gradient.narrow(0, first, count));
       apply(piece);
-      for (size_t index = 0; index < state.size(); ++index) state[index].narrow(0, first, count).copy_(piece[index]);
+      // The gradient has been used, so its memory can hold the noise.
+      for (size_t kind = 0; kind < state.size(); ++kind) {
+        round_stochastically(state[kind].narrow(0, first, count), piece[kind], piece.back(), derive_seed({seed, kind}),
+                             first_owned + first);
+      }
     }
   }
 

@@ -25,7 +25,7 @@ void draw_initial_values(const Parameter& parameter, uint64_t seed, int64_t firs
     std::ranges::fill(into, initial == InitialValue::ones ? 1.0F : 0.0F);
     return;
   }
-  for (const char letter : parameter.name) seed = derive_seed({seed, static_cast<unsigned char>(letter)});
+  seed = derive_seed(seed, parameter.name);
   auto element = static_cast<uint64_t>(first_element);
   for (float& value : into) {
     const uint64_t bits = derive_seed({seed, element++});

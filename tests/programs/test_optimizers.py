@@ -34,6 +34,28 @@ def test_each_optimizer_matches_its_reference_with_a_tied_weight(optimizer, max_
     assert max(worst_errors(actual, train_with_pytorch(small.model, small.samples, recipe)).values()) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("precision", "optimizer", "lr"),
+    [("pure-bf16", "adamw", 1e-5), ("pure-fp16", "lomo", 1e-4), ("pure-bf16", "sgd", 1e-3)],
+)
+def test_steps_far_below_the_last_place_of_a_16_bit_weight_still_count(precision, optimizer, lr, small, tmp_path):
+    """Along the direction that fp32 takes, the weights move as far as they do there."""
+    dtype = torch.bfloat16 if precision == "pure-bf16" else torch.half
+    pytorch.load_model(small.model).to(dtype).save_pretrained(tmp_path / "base")
+    start = dict(pytorch.load_model(tmp_path / "base").named_parameters())
+    recipe = Recipe(steps=20, optimizer=optimizer, lr=lr, schedule="constant", weight_decay=0, global_batch=16)
+
+    def change_in(outcome):
+        return torch.cat([(outcome.weights[name] - weight).flatten() for name, weight in start.items()]).detach()
+
+    expected = change_in(train_with_pytorch(tmp_path / "base", small.samples, recipe))
+    flags = [*recipe.flags(), "--precision", precision, "--loss-scale", "64", "--gpus", "2", "--sharding", "ddp"]
+    for kernels in ("avx512", "libtorch"):
+        env = {"HEADROOM_CPU_KERNELS": kernels}
+        actual = change_in(train_with_headroom(tmp_path / "base", small.data, tmp_path / kernels, flags, env))
+        assert (actual @ expected / (expected @ expected)).item() == pytest.approx(1, abs=0.2)
+
+
 def with_adapter(base, adapter):
     return peft.PeftModel.from_pretrained(pytorch.load_model(base), adapter, is_trainable=True).eval()
 

@@ -34,5 +34,22 @@ TEST(Half, RoundsToNearestWithTiesToEven) {
   EXPECT_EQ(widen(Bf16{0xC049}), -3.140625F);
 }
 
+template <typename Value>
+void check_stochastic_rounding() {
+  for (const float value : {1.0001F, -0.02003F, 3.0F, 1e-3F}) {
+    constexpr uint32_t kDraws = 1U << 16U;
+    double sum = 0;
+    for (uint32_t draw = 0; draw < kDraws; ++draw) sum += widen(narrow_stochastically<Value>(value, draw << 16U));
+    EXPECT_EQ(static_cast<float>(sum / kDraws), value);
+  }
+  EXPECT_TRUE(std::isnan(widen(narrow_stochastically<Value>(std::bit_cast<float>(0x7FFFFFFF), UINT32_MAX))));
+  EXPECT_TRUE(std::isinf(widen(narrow_stochastically<Value>(INFINITY, UINT32_MAX))));
+}
+
+TEST(Half, StochasticRoundingIsExactOnAverageAndKeepsNan) {
+  check_stochastic_rounding<Bf16>();
+  check_stochastic_rounding<Fp16>();
+}
+
 }  // namespace
 }  // namespace headroom

@@ -8,6 +8,7 @@ OptimizerSteps::OptimizerSteps(const Job& job, const Strategy& strategy, const M
                                std::vector<Buffer>& buffers)
     : state_(state),
       optimizer_(strategy.optimizer),
+      rounds_by_calls_(!job.cluster.is_cpu()),
       small_workspace_bytes_(small_workspace_bytes(rule_context(job, strategy))),
       loss_sum_(declare_mirrored(buffers, 4, DType::fp32)),
       // The votes to stop travel with the squares, and so cost no collective of their own.
@@ -100,8 +101,10 @@ void OptimizerSteps::add_update(ProgramBuilder& program, size_t group, BufferId 
   if (state.widened != kNoBuffer) {
     step.uses.push_back({Role::widened, state.widened, Access::write});
     const double buffers = is_adamw ? 3 : 1;
-    sweeps += 3 * buffers;
-    launches = ((2 * buffers) + 2) *
+    // Each buffer is widened and narrowed. On a GPU, stochastic rounding adds eight calls that make 16 sweeps.
+    const bool is_composed = rounds_by_calls_ && !state.is_on_host();
+    sweeps += (is_composed ? 19 : 3) * buffers;
+    launches = (((is_composed ? 10 : 2) * buffers) + 2) *
                (extent.launches() + (static_cast<double>(extent.placement->share_elements) / kWidenedElements));
   }
   step.cost = {.memory_bytes = sweeps * extent.bytes_in(program.buffer(gradients), Rows::share), .launches = launches};

@@ -37,6 +37,7 @@ class OptimizerSteps {
 
   const ModelState& state_;
   Optimizer optimizer_;
+  bool rounds_by_calls_;
   int64_t small_workspace_bytes_;
   Mirrored loss_sum_;
   Mirrored square_sum_;

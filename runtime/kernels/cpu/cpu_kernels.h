@@ -98,4 +98,7 @@ struct AdamWBuffers {
 };
 void adamw(const AdamW& settings, const AdamWBuffers& buffers);
 
+// Element i gets the noise first_noise + i x kNoiseStride.
+void round_stochastically(int64_t count, const float* values, uint32_t first_noise, Values output);
+
 }  // namespace headroom::cpu
