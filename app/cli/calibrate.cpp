@@ -59,7 +59,6 @@ std::string format_rates(const FittedProfile& fitted, bool is_cpu) {
 int run_calibrate(const Flags& flags) {
   // Before the measuring, so that it is not lost.
   if (flags.out_file.empty()) throw InputError("--out: must name a file, as in profile.json");
-  report::check_can_write(flags.out_file, "--out");
   if (flags.hardware.device && parse_name<DeviceKind>(*flags.hardware.device, "--device") == DeviceKind::dry)
     throw InputError("--device: the dry device computes nothing to time; use cuda or cpu");
   std::vector<std::string> assumptions;
@@ -78,7 +77,7 @@ int run_calibrate(const Flags& flags) {
     cluster.gpu.capacity_bytes = std::ranges::min(installed_gpus(), {}, &InstalledGpu::capacity_bytes).capacity_bytes;
   const FittedProfile fitted = fit_profile(cluster.gpu, request, timings);
   const std::string profile = format_profile(fitted.profile);
-  write_file_atomically(flags.out_file, profile);
+  report::write_output({flags.out_file, "--out", report::FileKind::profile}, profile);
   if (flags.json) {
     fmt::print("{}", format_json({{"schema", kJsonSchema},
                                   {"file", flags.out_file},

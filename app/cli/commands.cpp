@@ -6,6 +6,7 @@
 #include "app/cli/printing.h"
 #include "app/question/training_flags.h"
 #include "app/report/job/job_files.h"
+#include "app/report/output_file.h"
 #include "importers/carry_over.h"
 #include "run/launch/ranks.h"
 #include "support/errors.h"
@@ -54,8 +55,23 @@ int start_training(const Flags& flags, const Words& words, Launcher* joined) {
   return run_train(with_stored_training(flags, words), launcher);
 }
 
+void check_outputs(const Flags& flags) {
+  using report::FileKind;
+  const TrainFlags& train = flags.train;
+  std::vector<fs::path> inputs = {flags.plan_file, flags.model.value_or(""), train.data, train.eval_data,
+                                  train.chat_template};
+  inputs.emplace_back(flags.hardware.gpu.value_or(""));
+  const bool calibrates = flags.command == Command::calibrate;
+  inputs.insert(inputs.end(), flags.files.begin(), flags.files.end());
+  inputs.insert(inputs.end(), train.from.begin(), train.from.end());
+  report::check_can_write({{flags.out_file, "--out", calibrates ? FileKind::profile : FileKind::plan},
+                           {flags.report.job_files.html, "--html", FileKind::page},
+                           {flags.report.job_files.trace, "--trace", FileKind::trace}},
+                          inputs);
+}
+
 int run(const Flags& flags, const Words& words, Launcher* joined) {
-  report::check_can_write(flags.report.job_files);
+  check_outputs(flags);
   switch (flags.command) {
     case Command::fit:
       return run_fit(flags, words);

@@ -6,6 +6,7 @@
 #include "app/cli/printing.h"
 #include "app/question/training_flags.h"
 #include "app/report/job/job_files.h"
+#include "app/report/output_file.h"
 #include "importers/writers/emit.h"
 #include "run/launch/slurm_script.h"
 #include "support/errors.h"
@@ -72,13 +73,8 @@ int run_plan(const Flags& flags) {
     fmt::print(stderr, "Wrote the files; {} says how to run them.\n",
                (folder / (is_native ? "job.sbatch" : "README.md")).string());
   }
-  if (!flags.out_file.empty() && answer.prediction.can_run()) {
-    try {
-      write_file_atomically(flags.out_file, format_plan_with(answer, flags.train));
-    } catch (const std::runtime_error& error) {
-      throw InputError(std::string("--out: ") + error.what());
-    }
-  }
+  if (!flags.out_file.empty() && answer.prediction.can_run())
+    report::write_output({flags.out_file, "--out", report::FileKind::plan}, format_plan_with(answer, flags.train));
   report::write_job_files(flags.report.job_files, answer);
   return print_answer(answer, flags.json);
 }

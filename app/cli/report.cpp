@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 #include <malloc.h>
 
+#include <algorithm>
+
 #include "app/cli/commands.h"
 #include "app/report/capacity/formats.h"
 #include "app/report/output_file.h"
@@ -9,17 +11,13 @@
 namespace headroom {
 namespace {
 
-std::string extension_of(const std::string& file) { return lowercase(fs::path(file).extension().string()); }
-
-void check_out_file(const std::string& file, const std::vector<fs::path>& inputs) {
-  if (!is_among(extension_of(file), ".html .htm .md .csv .json"))
-    throw InputError(fmt::format("--out: '{}' must end in .html, .md, .csv or .json", file));
-  for (const fs::path& input : inputs) {
-    std::error_code ignored;
-    if (fs::equivalent(file, input, ignored))
-      throw InputError(fmt::format("--out: '{}' is one of the report's inputs; name another file", file));
-  }
-  report::check_can_write(file, "--out");
+report::OutputFile output_named(const std::string& file) {
+  using enum report::FileKind;
+  const std::map<std::string, report::FileKind> kinds = {
+      {".html", page}, {".htm", page}, {".md", markdown_report}, {".csv", csv_report}, {".json", json_report}};
+  const auto kind = kinds.find(lowercase(fs::path(file).extension().string()));
+  if (kind == kinds.end()) throw InputError(fmt::format("--out: '{}' must end in .html, .md, .csv or .json", file));
+  return {file, "--out", kind->second};
 }
 
 std::vector<fs::path> inputs_of(const report::Request& request, const std::string& file) {
@@ -30,25 +28,25 @@ std::vector<fs::path> inputs_of(const report::Request& request, const std::strin
   return inputs;
 }
 
-std::string format_for(const std::string& file, const report::Grid& grid) {
-  const std::string extension = extension_of(file);
-  if (extension == ".json") return to_json(grid);
-  if (extension == ".csv") return to_csv(grid);
-  return extension == ".md" ? to_markdown(whole_page(grid)) : to_html(whole_page(grid));
+std::string format_as(report::FileKind kind, const report::Grid& grid) {
+  if (kind == report::FileKind::json_report) return to_json(grid);
+  if (kind == report::FileKind::csv_report) return to_csv(grid);
+  return kind == report::FileKind::markdown_report ? to_markdown(whole_page(grid)) : to_html(whole_page(grid));
 }
 
 }  // namespace
 
 int run_report(const Flags& flags) {
-  const std::vector<std::string>& out_files = flags.report.out_files;
+  std::vector<report::OutputFile> out_files;
+  std::ranges::transform(flags.report.out_files, std::back_inserter(out_files), output_named);
   report::Request request = report::read_request(flags.report);
-  for (const std::string& file : out_files) check_out_file(file, inputs_of(request, flags.report.file));
+  report::check_can_write(out_files, inputs_of(request, flags.report.file));
 
   // Each cell frees what the next allocates again. Mapping that afresh took a third of the time.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TOP_PAD, 64 << 20);
   const report::Grid grid = compute_grid(std::move(request));
-  for (const std::string& file : out_files) report::write_output(file, "--out", format_for(file, grid));
+  for (const report::OutputFile& file : out_files) report::write_output(file, format_as(file.kind, grid));
   fmt::print("{}", flags.json ? to_json(grid) : to_terminal(out_files.empty() ? whole_page(grid) : summary_page(grid)));
   return kExitDone;
 }

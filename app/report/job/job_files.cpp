@@ -71,17 +71,12 @@ Table comparison_table(const OrderedJson& predicted, const OrderedJson& measured
 void write_files(const JobFiles& files, const Answer& answer, const std::vector<Part>& about_the_run) {
   if (files.html.empty() && files.trace.empty()) return;
   const JobHistory history(answer.job, answer.prediction.strategy);
-  if (!files.html.empty()) write_output(files.html, "--html", to_html(job_page(answer, history, about_the_run)));
-  if (!files.trace.empty()) write_output(files.trace, "--trace", format_trace(answer, history));
+  if (!files.html.empty())
+    write_output({files.html, "--html", FileKind::page}, to_html(job_page(answer, history, about_the_run)));
+  if (!files.trace.empty()) write_output({files.trace, "--trace", FileKind::trace}, format_trace(answer, history));
 }
 
 }  // namespace
-
-void check_can_write(const JobFiles& files) {
-  if (!files.html.empty()) check_can_write(files.html, "--html");
-  if (!files.trace.empty()) check_can_write(files.trace, "--trace");
-  if (!files.html.empty() && files.html == files.trace) throw InputError("--trace: names the same file as --html");
-}
 
 void write_job_files(const JobFiles& files, const Answer& answer) { write_files(files, answer, {}); }
 

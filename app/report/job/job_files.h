@@ -11,9 +11,6 @@ struct Examination;
 
 namespace headroom::report {
 
-// Call before the work, so that none is lost to a mistyped folder.
-void check_can_write(const JobFiles& files);
-
 void write_job_files(const JobFiles& files, const Answer& answer);
 // In the words of the user's own files. Where the job is not known well enough, says so and writes nothing.
 void write_job_files(const JobFiles& files, const Examination& examination);
