@@ -48,8 +48,7 @@ std::optional<WholeJob> whole_job_asked(const Flags& flags, const Answer& answer
     return whole_job_of(answer, ceil_div(std::llround(*flags.tokens), workload.global_batch * mean_tokens),
                         mean_tokens);
   if (data.sequences == 0 && !flags.train.steps) return std::nullopt;
-  return whole_job_of(answer, resolve_hyperparameters(flags.train, data.sequences, workload.global_batch).steps,
-                      mean_tokens);
+  return whole_job_of(answer, resolve_hyperparameters(flags.train, data.sequences, answer).steps, mean_tokens);
 }
 
 }  // namespace

@@ -174,7 +174,8 @@ class Training {
     if (!data_) return;
     const PreparedFile& file = data_->train();
     spec_.paths = {.train_tokens = file.path, .eval_tokens = data_->eval().path};
-    spec_.hyperparameters = resolve_hyperparameters(train_, file.sequences, job.workload.global_batch);
+    spec_.hyperparameters = resolve_hyperparameters(train_, file.sequences, answer);
+    if (!train_.lr) answer.assumptions.push_back(fmt::format("--lr {}", spec_.hyperparameters.lr));
     answer.whole_job = whole_job_of(answer, spec_.hyperparameters.steps, ceil_div(file.tokens, file.sequences));
   }
 

@@ -39,7 +39,8 @@ void add_job_flags(CLI::App& app, Flags& flags) {
   app.add_option("--model,--model_name_or_path", flags.model, "A preset, a Hub id, a folder or a config.json");
   add_number<int64_t>(app, "--seq-len,--model_max_length", flags.seq_len, 2, kLongestSequence,
                       "Tokens in the longest sample");
-  add_number<int64_t>(app, "--global-batch", flags.global_batch, 1, kLargestBatch, "Samples in one update [128]");
+  add_number<int64_t>(app, "--global-batch", flags.global_batch, 1, kLargestBatch,
+                      "Samples in one update [128, or fewer for little data]");
   app.add_option("--plan", flags.plan_file, "Take whatever is not given from this plan.json");
   add_number<double>(app, "--max-grad-norm,--max_grad_norm", flags.max_grad_norm, 0, 1e30,
                      "Clip to this global norm; 0 does not clip [1]");
@@ -79,11 +80,12 @@ void add_strategy_flags(CLI::App& app, StrategyFlags& flags) {
   add_number<int64_t>(app, "--grad-accum,--gradient_accumulation_steps", flags.grad_accum, 1, kLargestBatch,
                       "Micro-batches in one update");
   app.add_option("--tuning", flags.tuning, listed_names<Tuning>());
-  add_number<int64_t>(app, "--lora-rank,--lora_r", flags.lora_rank, 1, kHighestLoraRank, "[8]");
-  add_number<double>(app, "--lora-alpha,--lora_alpha", flags.lora_alpha, 0, 1e9, "[8]");
+  add_number<int64_t>(app, "--lora-rank,--lora_r", flags.lora_rank, 1, kHighestLoraRank, "[16; on other stacks, 8]");
+  add_number<double>(app, "--lora-alpha,--lora_alpha", flags.lora_alpha, 0, 1e9,
+                     "[twice the rank; on other stacks, 8]");
   add_number<double>(app, "--lora-dropout,--lora_dropout", flags.lora_dropout, 0, 0.99, "[0]");
   app.add_option("--lora-targets,--lora_target_modules", flags.lora_targets,
-                 "As in q_proj,v_proj, or all-linear [peft's for the family]");
+                 "As in q_proj,v_proj, or all-linear [all-linear; on other stacks, peft's]");
   app.add_option("--optimizer", flags.optimizer, listed_names<Optimizer>());
   add_number<int64_t>(app, "--tp", flags.tensor_degree, 1, kMostGpus, "Tensor parallelism: GPUs that share each layer");
   add_number<int64_t>(app, "--pp", flags.pipeline_degree, 1, kMostStages, "Pipeline parallelism: stages");
@@ -112,7 +114,7 @@ void add_train_flags(CLI::App& app, TrainFlags& flags) {
                       "Take it every so many updates too");
   add_number<int64_t>(app, "--steps,--max_steps", flags.steps, 1, kMostSteps, "Updates; overrides --epochs");
   add_number<double>(app, "--epochs,--num_train_epochs", flags.epochs, 1e-6, 1e6, "Passes over the data [3]");
-  add_number<double>(app, "--lr,--learning_rate", values.lr, 0, 1e3, "Peak learning rate [5e-5]");
+  add_number<double>(app, "--lr,--learning_rate", flags.lr, 0, 1e3, "Peak learning rate [2e-5; with LoRA, 2e-4]");
   app.add_option("--lr-schedule,--lr_scheduler_type", flags.lr_schedule, listed_names<LrSchedule>() + " [linear]");
   add_number<double>(app, "--warmup,--warmup_steps,--warmup_ratio", flags.warmup, 0, kMostSteps,
                      "Updates, or below 1 a share of them [0]");

@@ -70,6 +70,7 @@ struct TrainFlags {
   std::string output;
   std::optional<int64_t> steps;
   std::optional<double> epochs;
+  std::optional<double> lr;
   double warmup = 0;
   std::string lr_schedule = "linear";
   Hyperparameters hyperparameters;

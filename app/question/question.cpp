@@ -8,6 +8,7 @@
 #include "data/batches.h"
 #include "models/families/families.h"
 #include "planner/job/plan_file.h"
+#include "planner/stacks/hf/dialects.h"
 #include "planner/stacks/stacks.h"
 #include "support/errors.h"
 #include "support/units.h"
@@ -68,9 +69,16 @@ void read_lora(const StrategyFlags& flags, Choices& choices) {
   if (!flags.tuning && choices.tuning == Tuning::full &&
       (flags.lora_rank || flags.lora_alpha || flags.lora_dropout || flags.lora_targets))
     throw InputError("--tuning: the --lora flags need --tuning lora or qlora");
-  Lora& lora = choices.lora;
-  lora = {flags.lora_rank.value_or(lora.rank), flags.lora_alpha.value_or(lora.alpha),
+  LoraChoices& lora = choices.lora;
+  lora = {flags.lora_rank ? flags.lora_rank : lora.rank, flags.lora_alpha ? flags.lora_alpha : lora.alpha,
           flags.lora_dropout.value_or(lora.dropout), flags.lora_targets.value_or(lora.targets)};
+}
+
+// A job that was written for Trainer counts on peft's defaults for what it leaves out.
+void take_peft_defaults(const Model& model, LoraChoices& lora) {
+  lora.rank = lora.rank.value_or(Lora().rank);
+  lora.alpha = lora.alpha.value_or(Lora().alpha);
+  if (lora.targets.empty()) lora.targets = hf::dialect_of(model.family).lora_targets;
 }
 
 void read_choices(const StrategyFlags& flags, const Model& model, Choices& choices) {
@@ -172,7 +180,8 @@ void imply_global_batch(Question& question, bool searches) {
     choices.micro_batch = choices.micro_batch.value_or(question.largest == Dimension::batch ? 1 : micro_batch);
     choices.grad_accum = choices.grad_accum.value_or(grad_accum);
   }
-  const int64_t samples = implied_global_batch(question.choices, question.job.cluster.gpus, question.samples_in_data);
+  const int64_t usual = rules_of(choices.stack).training_defaults.global_batch(question.samples_in_data);
+  const int64_t samples = implied_global_batch(choices, question.job.cluster.gpus, usual);
   if (samples > kLargestBatch) {
     throw InputError(fmt::format("--micro-batch, --grad-accum and --gpus make {} samples an update; the most is {}",
                                  samples, kLargestBatch));
@@ -221,6 +230,7 @@ Question resolve_question(Flags flags) {
         fmt::format("--stack: `train` runs the native stack, and only `fit` and `plan` take {}", name_of(stack)));
   read_choices(flags.strategy, *job.model, question.choices);
   Choices& choices = question.choices;
+  if (!flags.train.from.empty()) take_peft_defaults(*job.model, choices.lora);
   // A plan whose degrees took every GPU had nothing to shard.
   const bool was_split = plan && plan->choices.degrees().ranks() == plan->gpus && plan->gpus > 1;
   if (was_split && !flags.strategy.sharding && choices.sharding == Sharding::none &&

@@ -15,6 +15,12 @@ std::string absolute_if_file(const std::string& name) {
   return fs::exists(name) ? fs::absolute(name).lexically_normal().string() : name;
 }
 
+// A job that was written for Trainer counts on Trainer's rate.
+double learning_rate_of(const TrainFlags& flags, const Strategy& strategy) {
+  const TrainingDefaults& defaults = flags.from.empty() ? rules_of(strategy.stack).training_defaults : kTrainerDefaults;
+  return flags.lr.value_or(defaults.learning_rate(strategy, flags.from_scratch));
+}
+
 // Each key is its flag's name.
 OrderedJson training_to_json(const TrainFlags& flags) {
   const Hyperparameters& values = flags.hyperparameters;
@@ -28,7 +34,7 @@ OrderedJson training_to_json(const TrainFlags& flags) {
   } else {
     json["epochs"] = flags.epochs.value_or(kDefaultEpochs);
   }
-  json.update({{"lr", values.lr},
+  json.update({{"lr", flags.lr.value_or(0)},
                {"lr_schedule", flags.lr_schedule},
                {"warmup", flags.warmup},
                {"weight_decay", values.weight_decay},
@@ -76,7 +82,8 @@ PreparedData prepare_data(const TrainFlags& flags, Question& question, const fs:
   return data;
 }
 
-Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequences, int64_t global_batch) {
+Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequences, const Answer& answer) {
+  const int64_t global_batch = answer.job.workload.global_batch;
   const auto rounded_up = [](double factor, int64_t count) {
     return std::llround(std::ceil(factor * static_cast<double>(count)));
   };
@@ -85,6 +92,7 @@ Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequenc
       flags.steps.value_or(rounded_up(flags.epochs.value_or(kDefaultEpochs), ceil_div(sequences, global_batch)));
   values.warmup_steps = rounded_up(flags.warmup, flags.warmup < 1 ? values.steps : 1);
   values.lr_schedule = parse_name<LrSchedule>(flags.lr_schedule, "--lr-schedule");
+  values.lr = learning_rate_of(flags, answer.prediction.strategy);
   values.shuffles = !flags.no_shuffle;
   return values;
 }
@@ -93,6 +101,7 @@ std::string format_plan_with(const Answer& answer, const TrainFlags& flags) {
   OrderedJson plan = plan_to_json(answer.job, answer.prediction.strategy);
   plan["model"]["name"] = absolute_if_file(answer.job.model->name);
   plan["training"] = training_to_json(flags);
+  plan["training"]["lr"] = learning_rate_of(flags, answer.prediction.strategy);
   if (flags.data.empty()) plan["training"].erase("data");
   return format_json(plan);
 }

@@ -14,7 +14,7 @@ void check_training_flags(const TrainFlags& flags);
 // Tokenizes into the run's folder, and gives the question its samples and, if it has none, its sequence length.
 PreparedData prepare_data(const TrainFlags& flags, Question& question, const fs::path& run_folder, int64_t unix_time);
 
-Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequences, int64_t global_batch);
+Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequences, const Answer& answer);
 
 // plan.json, with these flags in it.
 std::string format_plan_with(const Answer& answer, const TrainFlags& flags);

@@ -16,6 +16,15 @@
 namespace headroom {
 namespace {
 
+std::string assumed_lora_flags(const LoraChoices& given, const Strategy& strategy) {
+  if (strategy.tuning == Tuning::full) return "";
+  std::vector<std::string> flags;
+  if (given.targets.empty()) flags.push_back("--lora-targets " + strategy.lora.targets);
+  if (!given.rank) flags.push_back(fmt::format("--lora-rank {}", strategy.lora.rank));
+  if (!given.alpha) flags.push_back(fmt::format("--lora-alpha {}", strategy.lora.alpha));
+  return join(flags, " ");
+}
+
 Answer explain(const Job& job, const Choices& choices, const Strategy& strategy) {
   CriticalPath waits;
   const Prediction prediction = predict(job, strategy, &waits);
@@ -34,8 +43,8 @@ Answer explain(const Job& job, const Choices& choices, const Strategy& strategy)
                                                  ? "as Trainer has it with neither --bf16 nor --fp16"
                                                  : "the default on " + job.cluster.gpu.name));
   }
-  if (strategy.tuning != Tuning::full && choices.lora.targets.empty())
-    answer.assumptions.push_back(fmt::format("--lora-targets {}, as peft has it", strategy.lora.targets));
+  if (const std::string flags = assumed_lora_flags(choices.lora, strategy); !flags.empty())
+    answer.assumptions.push_back(flags);
   const auto assumed_settings = rules_of(strategy.stack).assumed_settings;
   if (assumed_settings == nullptr) return answer;
   if (const std::vector<std::string> settings = assumed_settings(job, strategy); !settings.empty())

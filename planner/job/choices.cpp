@@ -17,8 +17,7 @@ Precision native_precision(const Cluster& cluster, Optimizer optimizer) {
   return cluster.gpu.has_bf16() ? Precision::mixed_bf16 : Precision::mixed_fp16;
 }
 
-int64_t implied_global_batch(const Choices& choices, int64_t gpus, int64_t samples_in_data) {
-  const int64_t usual = std::min(kDefaultGlobalBatch, samples_in_data);
+int64_t implied_global_batch(const Choices& choices, int64_t gpus, int64_t usual) {
   const int64_t fixed_part =
       choices.micro_batch.value_or(1) * choices.grad_accum.value_or(1) * (gpus / choices.degrees().ranks());
   if (choices.micro_batch && (choices.grad_accum || forbids_accumulation(choices))) return fixed_part;
@@ -30,6 +29,7 @@ int64_t samples_per_rank(const Job& job, const Degrees& degrees) {
 }
 
 Choices choices_of(const Strategy& strategy) {
+  const Lora& lora = strategy.lora;
   return {.stack = strategy.stack,
           .precision = strategy.precision,
           .sharding = strategy.sharding,
@@ -43,7 +43,8 @@ Choices choices_of(const Strategy& strategy) {
           .prefetch_depth = strategy.prefetch_depth,
           .checkpointing_is_selective = strategy.checkpointing_is_selective,
           .tuning = strategy.tuning,
-          .lora = strategy.lora,
+          .lora = strategy.tuning == Tuning::full ? LoraChoices()
+                                                  : LoraChoices{lora.rank, lora.alpha, lora.dropout, lora.targets},
           .optimizer = strategy.optimizer,
           .settings = strategy.settings,
           .partial_offload = strategy.partial_offload,

@@ -6,6 +6,14 @@
 
 namespace headroom {
 
+// What the user said of the adapters. Each stack has its own defaults for the rest.
+struct LoraChoices {
+  std::optional<int64_t> rank;
+  std::optional<double> alpha;
+  double dropout = 0;
+  std::string targets;
+};
+
 // The parts of a strategy that the user fixed. `fit` takes defaults for the rest, and `plan` searches them.
 struct Choices {
   Stack stack = Stack::native;
@@ -22,7 +30,7 @@ struct Choices {
   // These are never searched.
   bool checkpointing_is_selective = false;
   Tuning tuning = Tuning::full;
-  Lora lora;
+  LoraChoices lora;
   Optimizer optimizer = Optimizer::adamw;
   Settings settings;
   OffloadedLayers partial_offload;
@@ -52,8 +60,8 @@ bool forbids_accumulation(const Choices& choices);
 // What the native stack computes in where --precision is not given.
 Precision native_precision(const Cluster& cluster, Optimizer optimizer);
 
-// The global batch where --global-batch is not given.
-int64_t implied_global_batch(const Choices& choices, int64_t gpus, int64_t samples_in_data);
+// The global batch where --global-batch is not given. `usual` is the stack's, where neither factor is given either.
+int64_t implied_global_batch(const Choices& choices, int64_t gpus, int64_t usual);
 
 // The most samples that any rank gets in one update. They need not divide evenly.
 int64_t samples_per_rank(const Job& job, const Degrees& degrees);

@@ -22,21 +22,16 @@
 namespace headroom {
 
 const StackRules& rules_of(Stack stack) {
-  constexpr StackRules kPyTorch{hf::search,
-                                hf::lower,
-                                hf::take_defaults,
-                                hf::first_unsupported,
-                                emulation::why_attention_cannot_run,
-                                hf::best_attention,
-                                hf::add_obstacles,
-                                hf::assumed_settings};
+  constexpr StackRules kPyTorch{hf::search,         kTrainerDefaults,      hf::lower,
+                                hf::take_defaults,  hf::first_unsupported, emulation::why_attention_cannot_run,
+                                hf::best_attention, hf::add_obstacles,     hf::assumed_settings};
   static constexpr std::array kRules = {
-      StackRules{native::search, lower_native, native::take_defaults, native::first_unsupported,
+      StackRules{native::search, kNativeDefaults, lower_native, native::take_defaults, native::first_unsupported,
                  native::why_attention_cannot_run, native::best_attention, native::add_obstacles, nullptr},
       kPyTorch, kPyTorch,
-      StackRules{megatron::search, megatron::lower, megatron::take_defaults, megatron::first_unsupported,
-                 emulation::why_attention_cannot_run, megatron::best_attention, megatron::add_obstacles,
-                 megatron::assumed_settings}};
+      StackRules{megatron::search, kTrainerDefaults, megatron::lower, megatron::take_defaults,
+                 megatron::first_unsupported, emulation::why_attention_cannot_run, megatron::best_attention,
+                 megatron::add_obstacles, megatron::assumed_settings}};
   static_assert(kRules.size() == kCountOf<Stack>);
   return kRules.at(static_cast<size_t>(stack));
 }
@@ -55,7 +50,8 @@ Strategy with_defaults(const Job& job, const Choices& choices) {
       .prefetch_depth = choices.prefetch_depth.value_or(1),
       .checkpointing_is_selective = choices.checkpointing_is_selective,
       .tuning = choices.tuning,
-      .lora = choices.lora,
+      .lora = {choices.lora.rank.value_or(Lora().rank), choices.lora.alpha.value_or(Lora().alpha), choices.lora.dropout,
+               choices.lora.targets},
       .optimizer = choices.optimizer,
       .settings = choices.settings,
       .shard_ranks = choices.shard_ranks.value_or(0),

@@ -7,6 +7,7 @@
 
 #include "planner/job/choices.h"
 #include "planner/job/finding.h"
+#include "planner/job/training_defaults.h"
 #include "planner/schedule/schedule.h"
 
 namespace headroom {
@@ -15,6 +16,7 @@ struct StackSearch;
 
 struct StackRules {
   const StackSearch& search;
+  const TrainingDefaults& training_defaults;
   Schedule (*lower)(const Job&, const Strategy&);
   // Of the precision, the attention and whatever else is the stack's own.
   void (*take_defaults)(const Job&, const Choices&, Strategy&);

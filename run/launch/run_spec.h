@@ -19,7 +19,7 @@ struct Hyperparameters {
   int64_t warmup_steps = 0;
   int64_t eval_every_steps = 0;  // 0: only at the end
   LrSchedule lr_schedule = LrSchedule::linear;
-  double lr = 5e-5;
+  double lr = 0;  // planner/job/training_defaults.h has its default.
   double weight_decay = 0;
   double adam_beta1 = 0.9;
   double adam_beta2 = 0.999;

@@ -44,11 +44,6 @@ def test_a_runs_own_plan_repeats_it_exactly(small, tmp_path):
     assert (tmp_path / "a" / "model.safetensors").read_bytes() == (tmp_path / "b" / "model.safetensors").read_bytes()
 
 
-def test_data_smaller_than_the_default_batch_is_one_batch(small):
-    result = answer("train", "--model", small.model, "--data", small.data, "--no-save")
-    assert (result["steps"], result["strategy"]["global_batch"], result["strategy"]["seq_len"]) == (3, 16, 24)
-
-
 def change_tensors(change):
     def damage(folder):
         tensors = {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}

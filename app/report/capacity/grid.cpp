@@ -91,9 +91,10 @@ Resolved resolve_on_any_stack(Words words, Stack stack) {
   }
 }
 
-void count_tokens(const Request& request, const Question& question, Task& task) {
+// Returns the samples in the data where the default batch follows from them, and otherwise INT64_MAX.
+int64_t count_tokens(const Request& request, const Question& question, Task& task) {
   task.tokens = request.tokens.value_or(kDefaultTokens);
-  if (request.data_file.empty()) return;
+  if (request.data_file.empty()) return INT64_MAX;
   const DataSize data = measure_data(question, request.data_file);
   fmt::print(stderr, "{}: {} and {} tokens for {}\n", request.data_file.string(), format_plural(data.samples, "sample"),
              format_count(data.tokens), task.model_name);
@@ -101,7 +102,7 @@ void count_tokens(const Request& request, const Question& question, Task& task) 
   if (task.seq_len == 0) task.seq_len = data.longest_tokens;
   const bool is_batch_open =
       question.job.workload.global_batch == 0 && !question.choices.micro_batch && !question.choices.grad_accum;
-  if (is_batch_open && data.samples < kDefaultGlobalBatch) task.global_batch = data.samples;
+  return is_batch_open ? data.samples : INT64_MAX;
 }
 
 // One after another, since a model's files may have to be fetched.
@@ -112,11 +113,13 @@ std::vector<Task> list_tasks(const Request& request, const Machine& any_machine)
       Task task{.model_name = model, .seq_len = seq_len, .tuning = request.tunings[0], .stack = request.stacks[0]};
       const Question question = resolve_on_any_stack(plan_words(request, task, any_machine), task.stack).question;
       task.model = question.job.model;
-      count_tokens(request, question, task);
+      const int64_t samples = count_tokens(request, question, task);
       for (const Tuning tuning : request.tunings) {
         for (const Stack stack : request.stacks) {
           task.tuning = tuning;
           task.stack = stack;
+          const int64_t batch = rules_of(stack).training_defaults.global_batch(samples);
+          task.global_batch = batch < kDefaultGlobalBatch ? std::optional(batch) : std::nullopt;
           tasks.push_back(task);
         }
       }

@@ -10,9 +10,12 @@ void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   strategy.partial_offload = choices.partial_offload;
   strategy = with_offloaded_layers(*job.model, strategy, offloaded_layers(*job.model, strategy));
   if (strategy.tuning != Tuning::full) {
-    std::string& targets = strategy.lora.targets;
-    if (split(targets, ',').empty()) targets = job.model->family == "gpt2" ? "c_attn" : "q_proj,v_proj";
-    check_lora_targets(*job.model, targets, linear_modules(*job.model));
+    // TRL's rank and its ratio of alpha to rank, on every linear layer as in Unsloth and axolotl.
+    Lora& lora = strategy.lora;
+    lora.rank = choices.lora.rank.value_or(16);
+    lora.alpha = choices.lora.alpha.value_or(2 * lora.rank);
+    if (split(lora.targets, ',').empty()) lora.targets = kAllLinear;
+    check_lora_targets(*job.model, lora.targets, linear_modules(*job.model));
   }
   strategy.precision = choices.precision.value_or(native_precision(job.cluster, choices.optimizer));
   strategy.attention = choices.attention.value_or(native::best_attention(job, strategy));
