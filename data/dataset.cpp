@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <future>
+#include <unordered_map>
 
 #include "support/errors.h"
 #include "support/progress.h"
@@ -26,46 +27,86 @@ class SampleWriter {
       : file_(file), encoder_(encoder), limits_(limits), writer_(writer) {}
 
   void add_record(EncodedRecord record) {
-    if (!record.is_plain_text || record.sample.ids.empty()) return add_whole(std::move(record.sample));
-    add_text(record.sample.ids, limits_.cuts_text_records ? Cuts::one_record : Cuts::never);
-    end_text();
+    const size_t samples_before = writer_.samples().size();
+    first_of_record_ = samples_before;
+    if (record.is_plain_text && !record.samples.front().ids.empty()) {
+      add_text(record.samples.front().ids, limits_.cuts_text_records ? Cuts::one_record : Cuts::never);
+      end_text();
+    } else {
+      for (Sample& sample : record.samples) add_whole(std::move(sample));
+    }
+    ++summary_.records;
+    summary_.skipped += writer_.samples().size() == samples_before ? 1 : 0;
+    summary_.divided_records += writer_.samples().size() > samples_before + 1 ? 1 : 0;
+    summary_.empty_answers += record.empty_answers;
+    summary_.masked_answers += record.masked_answers;
   }
 
-  void add_stretch(const EncodedRecord& stretch) { add_text(stretch.sample.ids, Cuts::records_of_their_own); }
+  void add_stretch(const EncodedRecord& stretch) { add_text(stretch.samples.front().ids, Cuts::records_of_their_own); }
 
   DatasetSummary finish() {
     end_text();
-    if (!writer_.samples().empty()) return std::move(summary_);
-    if (summary_.skipped == 0) throw InputError(fmt::format("{}: has no records", file_));
-    if (!has_cut_all_targets_) throw InputError(fmt::format("{}: no record has an answer or a text to learn", file_));
-    throw InputError(fmt::format("{}: no record has a token to learn within its first {}; raise --seq-len", file_,
-                                 limits_.most_tokens));
+    if (cuts_ == Cuts::records_of_their_own) summary_.records = std::ssize(writer_.samples());
+    if (summary_.records == 0) throw InputError(fmt::format("{}: has no records", file_));
+    if (writer_.samples().empty() && summary_.lost_targets == 0) {
+      throw InputError(fmt::format(
+          "{}: no record has an answer or a text to learn{}", file_,
+          summary_.empty_answers > 0 ? "; skipped " + format_plural(summary_.empty_answers, "empty answer") : ""));
+    }
+    const int64_t all_targets = kept_targets_ + summary_.lost_targets;
+    if (writer_.samples().empty() || (!limits_.overlong && 10 * summary_.lost_targets > all_targets)) {
+      throw InputError(
+          fmt::format("{}: a limit of {} tokens would lose {} of the {} targets, in {}; raise --seq-len ({} keeps them "
+                      "all), or give --overlong cut, skip or shorten-prompt",
+                      file_, limits_.most_tokens, summary_.lost_targets, all_targets,
+                      format_plural(summary_.overlong, "sample"), longest_tokens_));
+    }
+    return std::move(summary_);
   }
 
  private:
   enum class Cuts : uint8_t { never, one_record, records_of_their_own };
 
-  void append(const Sample& sample, bool continues_record) {
+  void append(const Sample& sample) {
     if (writer_.samples().size() == kMostSamples)
       throw InputError(fmt::format("{}: has more than {} samples", file_, kMostSamples));
+    summary_.continues_record.push_back(cuts_ != Cuts::records_of_their_own &&
+                                        writer_.samples().size() > first_of_record_);
     writer_.append(sample);
-    summary_.continues_record.push_back(continues_record);
+    kept_targets_ += writer_.samples().back().targets;
+  }
+
+  // Takes out the middle of what comes before the first target, so that the instructions at its start and the question
+  // at its end stay. The prompt keeps a quarter of the length even where the answer must then be cut.
+  void shorten_prompt(Sample& sample) {
+    const int64_t prompt =
+        std::ranges::find_if(sample.targets, [](int32_t id) { return id != kNoTarget; }) - sample.targets.begin();
+    const int64_t kept = std::max(prompt - (std::ssize(sample.ids) - limits_.most_tokens), limits_.most_tokens / 4);
+    if (kept >= prompt) return;
+    for (std::vector<int32_t>* tokens : {&sample.ids, &sample.targets})
+      tokens->erase(tokens->begin() + (kept / 2), tokens->begin() + (kept / 2) + (prompt - kept));
+    ++summary_.shortened_prompts;
   }
 
   void add_whole(Sample sample) {
-    const bool is_too_long = std::ssize(sample.ids) > limits_.most_tokens;
-    if (is_too_long) {
-      has_cut_all_targets_ |= count_targets(sample) > 0;
+    const int64_t targets = count_targets(sample);
+    if (targets == 0) return;
+    if (std::ssize(sample.ids) <= limits_.most_tokens) return append(sample);
+
+    ++summary_.overlong;
+    longest_tokens_ = std::max(longest_tokens_, std::ssize(sample.ids));
+    if (limits_.overlong == Overlong::shorten_prompt) shorten_prompt(sample);
+    const bool is_cut = std::ssize(sample.ids) > limits_.most_tokens;
+    if (is_cut) {
       sample.ids.resize(static_cast<size_t>(limits_.most_tokens));
       sample.targets.resize(sample.ids.size());
       sample.targets.back() = kNoTarget;
     }
-    if (count_targets(sample) == 0) {
-      ++summary_.skipped;
-      return;
-    }
-    summary_.truncated += is_too_long ? 1 : 0;
-    append(sample, false);
+    const int64_t kept_targets = limits_.overlong == Overlong::skip ? 0 : count_targets(sample);
+    summary_.lost_targets += targets - kept_targets;
+    if (kept_targets == 0) return;
+    summary_.truncated += is_cut ? 1 : 0;
+    append(sample);
   }
 
   // A piece's last target is the next piece's first token, so no token goes unlearned. Each piece has the start tokens,
@@ -92,8 +133,8 @@ class SampleWriter {
     std::fill_n(sample.targets.begin(), repeated_ids_, kNoTarget);
     if (cuts_ == Cuts::never || (pieces_ == 0 && next == kNoTarget)) return add_whole(std::move(sample));
     if (count_targets(sample) == 0) return;
-    append(sample, pieces_ > 0 && cuts_ == Cuts::one_record);
-    if (++pieces_ == 2) ++summary_.cut_texts;
+    append(sample);
+    ++pieces_;
   }
 
   void end_text() {
@@ -108,7 +149,9 @@ class SampleWriter {
   SampleLimits limits_;
   TokenFileWriter& writer_;
   DatasetSummary summary_;
-  bool has_cut_all_targets_ = false;
+  int64_t kept_targets_ = 0;
+  int64_t longest_tokens_ = 0;
+  size_t first_of_record_ = 0;
   std::vector<TokenId> text_;  // the piece being filled
   size_t repeated_ids_ = 0;
   size_t pieces_ = 0;
@@ -117,7 +160,36 @@ class SampleWriter {
 
 struct Batch {
   std::vector<Record> records;
-  std::exception_ptr error;  // met after them, and reported only if none of them is bad
+  std::string error;  // It was met after them, and ends the reading.
+};
+
+// Counts the bad records, and keeps the first few errors.
+struct BadRecords {
+  static constexpr size_t kMostShown = 5;
+
+  void add(std::string error) {
+    ++count;
+    if (shown.size() < kMostShown) shown.push_back(std::move(error));
+  }
+
+  void add(const BadRecords& later) {
+    for (const std::string& error : later.shown) add(error);
+    count += later.count - std::ssize(later.shown);
+  }
+
+  [[noreturn]] void reject(const std::string& file, int64_t good_records) const {
+    if (count == 1) throw InputError(shown.front());
+    throw InputError(fmt::format("{}: {} of {} records are bad{}:\n  {}", file, count, count + good_records,
+                                 count > std::ssize(shown) ? "; these are the first" : "", join(shown, "\n  ")));
+  }
+
+  int64_t count = 0;
+  std::vector<std::string> shown;
+};
+
+struct EncodedBatch {
+  std::vector<EncodedRecord> records;
+  BadRecords bad;
 };
 
 Batch read_batch(RecordReader& reader) {
@@ -126,11 +198,11 @@ Batch read_batch(RecordReader& reader) {
     for (size_t bytes = 0; bytes < kBatchBytes;) {
       std::optional<Record> record = reader.next();
       if (!record) break;
-      bytes += record->text.size();
+      bytes += record->text.size() + sizeof(Record);
       batch.records.push_back(std::move(*record));
     }
-  } catch (const InputError&) {
-    batch.error = std::current_exception();
+  } catch (const InputError& error) {
+    batch.error = error.what();
   }
   return batch;
 }
@@ -143,13 +215,20 @@ DatasetSummary write_samples(const fs::path& data_file, RecordEncoder& encoder, 
   RecordReader reader(data_file);
   const bool is_plain_text = reader.is_plain_text();
   const auto encode = [&](const Batch& batch, bool is_first) {
-    std::vector<EncodedRecord> encoded;
-    encoded.reserve(batch.records.size());
+    EncodedBatch encoded;
+    encoded.records.reserve(batch.records.size());
     for (const Record& record : batch.records) {
-      encoded.push_back(is_plain_text ? encoder.encode_stretch(record.text, is_first && encoded.empty())
+      try {
+        encoded.records.push_back(is_plain_text
+                                      ? encoder.encode_stretch(record.text, is_first && encoded.records.empty())
                                       : encoder.encode(record, name));
+      } catch (const UnusableTokenizer&) {
+        throw;
+      } catch (const InputError& error) {
+        encoded.bad.add(error.what());
+      }
     }
-    if (batch.error) std::rethrow_exception(batch.error);
+    if (!batch.error.empty()) encoded.bad.add(batch.error);
     return encoded;
   };
 
@@ -157,13 +236,15 @@ DatasetSummary write_samples(const fs::path& data_file, RecordEncoder& encoder, 
   const auto file_bytes = static_cast<int64_t>(fs::file_size(data_file, unknown));
   const auto quiet_until = std::chrono::steady_clock::now() + kQuietTime;
   ProgressLine progress;
+  BadRecords bad;
+  int64_t good_records = 0;
   SampleWriter samples(name, encoder, limits, writer);
-  std::deque<std::future<std::vector<EncodedRecord>>> in_flight;
+  std::deque<std::future<EncodedBatch>> in_flight;
   for (bool has_more = true, is_first = true; has_more || !in_flight.empty();) {
     // One more than there are threads, so that none waits while the oldest batch is written.
     while (has_more && std::ssize(in_flight) <= threads) {
       Batch batch = read_batch(reader);
-      has_more = !batch.records.empty() && !batch.error;
+      has_more = !batch.records.empty() && batch.error.empty();
       // Where no more threads may be started, the batch is encoded when it is awaited.
       in_flight.push_back(std::async(threads > 1 ? std::launch::async | std::launch::deferred : std::launch::deferred,
                                      [&encode, shared = std::make_shared<Batch>(std::move(batch)), is_first] {
@@ -171,7 +252,11 @@ DatasetSummary write_samples(const fs::path& data_file, RecordEncoder& encoder, 
                                      }));
       is_first = false;
     }
-    for (EncodedRecord& record : in_flight.front().get())
+    EncodedBatch encoded = in_flight.front().get();
+    bad.add(encoded.bad);
+    good_records += std::ssize(encoded.records);
+    if (bad.count > 0) encoded.records.clear();
+    for (EncodedRecord& record : encoded.records)
       is_plain_text ? samples.add_stretch(record) : samples.add_record(std::move(record));
     in_flight.pop_front();
     if (progress.is_due() && std::chrono::steady_clock::now() > quiet_until) {
@@ -179,14 +264,20 @@ DatasetSummary write_samples(const fs::path& data_file, RecordEncoder& encoder, 
                     fmt::format("{}: tokenized {}", name, format_bytes(reader.bytes_read())));
     }
   }
+  if (bad.count > 0) bad.reject(name, good_records);
   return samples.finish();
 }
 
-// Knuth's selection sampling, which needs no list of the records.
-std::vector<bool> choose_held_out(const std::vector<bool>& continues_record, double share, uint64_t seed) {
+std::vector<bool> choose_held_out(const std::vector<bool>& continues_record, const std::vector<uint64_t>& sample_hashes,
+                                  double share, uint64_t seed) {
   constexpr uint64_t kHeldOutStream = 0x68656C64;  // apart from every RandomStream
-  const int64_t records = std::count(continues_record.begin(), continues_record.end(), false);
-  if (records < 2) throw InputError("--eval-split: the data has only one record, so none can be held out");
+  // Records count as equal by their first sample, which also keeps together those that differ only further on.
+  std::unordered_map<uint64_t, std::optional<bool>> is_held_out;
+  for (size_t sample = 0; sample < sample_hashes.size(); ++sample) {
+    if (!continues_record[sample]) is_held_out.try_emplace(sample_hashes[sample]);
+  }
+  const int64_t records = std::ssize(is_held_out);
+  if (records < 2) throw InputError("--eval-split: the data has only one distinct record, so none can be held out");
   auto left = static_cast<uint64_t>(records);
   auto wanted =
       static_cast<uint64_t>(std::clamp<int64_t>(std::llround(share * static_cast<double>(records)), 1, records - 1));
@@ -194,11 +285,16 @@ std::vector<bool> choose_held_out(const std::vector<bool>& continues_record, dou
   for (size_t sample = 0; sample < is_chosen.size(); ++sample) {
     if (continues_record[sample]) {
       is_chosen[sample] = is_chosen[sample - 1];
-    } else {
-      is_chosen[sample] = derive_seed({seed, kHeldOutStream, left}) % left < wanted;
-      wanted -= is_chosen[sample] ? 1U : 0U;
+      continue;
+    }
+    std::optional<bool>& choice = is_held_out[sample_hashes[sample]];
+    // This is Knuth's selection sampling.
+    if (!choice) {
+      choice = derive_seed({seed, kHeldOutStream, left}) % left < wanted;
+      wanted -= *choice ? 1U : 0U;
       --left;
     }
+    is_chosen[sample] = *choice;
   }
   return is_chosen;
 }

@@ -9,25 +9,42 @@
 
 namespace headroom {
 
+enum class Overlong : uint8_t { cut, skip, shorten_prompt };
+constexpr auto names_of(Overlong /*tag*/) { return spellings("cut", "skip", "shorten-prompt"); }
+
 struct SampleLimits {
   int64_t most_tokens = 0;
   int64_t text_tokens = 0;         // the length into which plain text is cut
   bool cuts_text_records = false;  // a .txt file is always cut; a `text` record is otherwise truncated
+  // Without a choice, long samples are cut while that loses at most a tenth of all targets, and are otherwise refused.
+  std::optional<Overlong> overlong;
 };
 
-struct DatasetSummary {
-  int64_t truncated = 0;
-  int64_t skipped = 0;    // left with no target
-  int64_t cut_texts = 0;  // that became several samples
+// What became of a file's records.
+struct RecordCounts {
+  int64_t records = 0;
+  int64_t skipped = 0;        // records that gave no sample
+  int64_t empty_answers = 0;  // These two kinds of answer are no targets.
+  int64_t masked_answers = 0;
+  int64_t overlong = 0;           // samples longer than the limit
+  int64_t truncated = 0;          // those of them that lost their end
+  int64_t shortened_prompts = 0;  // those of them that lost a part of their prompt
+  int64_t lost_targets = 0;       // to the limit
+  int64_t divided_records = 0;    // that became several samples
+};
+
+struct DatasetSummary : RecordCounts {
   // For each sample: whether it goes on with the record of the one before.
   std::vector<bool> continues_record;
 };
 
-// Streams the file through `threads` threads. The samples keep the file's order, and the first bad record is the error.
+// Streams the file through `threads` threads, and keeps its order. If any record is bad, it throws InputError with
+// their count and the first few.
 DatasetSummary write_samples(const fs::path& data_file, RecordEncoder& encoder, const SampleLimits& limits,
                              int64_t threads, TokenFileWriter& writer);
 
-// Which samples to hold out: all those of a share of the records, at least one and never all.
-std::vector<bool> choose_held_out(const std::vector<bool>& continues_record, double share, uint64_t seed);
+// Chooses all the samples of a share of the records, at least one and never all. Equal records stay on one side.
+std::vector<bool> choose_held_out(const std::vector<bool>& continues_record, const std::vector<uint64_t>& sample_hashes,
+                                  double share, uint64_t seed);
 
 }  // namespace headroom

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "support/errors.h"
+#include "data/record_fields.h"
 
 namespace headroom {
 namespace {
@@ -17,7 +17,9 @@ std::vector<int32_t> read_ids(const JsonFields& record, std::string_view key, in
   if (!list.is_array()) record.reject(key, "must be a list of token ids");
   std::vector<int32_t> ids;
   for (const Json& item : list) {
-    const double id = item.is_number() ? item.get<double>() : -1;
+    const bool is_mask_flag = item.is_boolean() && contains(key, "mask");
+    const double id =
+        item.is_number() ? item.get<double>() : (is_mask_flag ? static_cast<double>(item.get<bool>()) : -1);
     const bool is_token = id >= 0 && id < static_cast<double>(vocabulary) && id == std::floor(id);
     if (!is_token && (key != "labels" || id != kNoTarget)) {
       record.reject(key, fmt::format("has {} at position {}, but the model's ids run from 0 to {}", item.dump(),
@@ -37,11 +39,22 @@ Sample with_labels(std::vector<int32_t> ids, std::vector<int32_t> labels) {
 
 Sample read_tokenized(const JsonFields& record, int64_t vocabulary) {
   const std::vector<int32_t> ids = read_ids(record, "input_ids", vocabulary);
-  const std::vector<int32_t> labels = record.has("labels") ? read_ids(record, "labels", vocabulary) : ids;
-  const std::vector<int32_t> mask =
-      record.has("attention_mask") ? read_ids(record, "attention_mask", 2) : std::vector<int32_t>(ids.size(), 1);
+  const auto read_mask = [&](const char* key) {
+    if (!record.has(key) || (key == std::string_view("loss_mask") && !record.at(key).is_array()))
+      return std::vector<int32_t>(ids.size(), 1);
+    std::vector<int32_t> values = read_ids(record, key, 2);
+    if (values.size() != ids.size()) record.reject(key, "must be as long as \"input_ids\"");
+    return values;
+  };
+  std::vector<int32_t> labels = record.has("labels") ? read_ids(record, "labels", vocabulary) : ids;
   if (labels.size() != ids.size()) record.reject("labels", "must be as long as \"input_ids\"");
-  if (mask.size() != ids.size()) record.reject("attention_mask", "must be as long as \"input_ids\"");
+  // The first two are TRL's. A token is a target only where every mask says so.
+  for (const char* key : {"completion_mask", "assistant_masks", "assistant_mask", "loss_mask"}) {
+    if (!record.has(key)) continue;
+    std::ranges::transform(labels, read_mask(key), labels.begin(),
+                           [](int32_t label, int32_t keeps) { return keeps == 1 ? label : kNoTarget; });
+  }
+  const std::vector<int32_t> mask = read_mask("attention_mask");
 
   std::vector<int32_t> kept_ids;
   std::vector<int32_t> kept_labels;
@@ -53,29 +66,26 @@ Sample read_tokenized(const JsonFields& record, int64_t vocabulary) {
   return with_labels(std::move(kept_ids), std::move(kept_labels));
 }
 
-Sample with_answers_as_targets(Tokenizer::Encoding chat) {
-  if (chat.ids.empty()) return {};
-  std::vector<int32_t> labels(chat.ids.size(), kNoTarget);
-  for (size_t answer = 0; answer < chat.marks.size(); answer += 2) {
-    for (size_t index = chat.marks[answer]; index < chat.marks[answer + 1]; ++index) labels[index] = chat.ids[index];
-  }
-  return with_labels(std::move(chat.ids), std::move(labels));
+RecordForm form_of(const JsonFields& record) {
+  if (record.has("input_ids")) return RecordForm::ids;
+  // Data sets often have a rendered `text` beside its parts; the parts win, so that the prompt is masked.
+  if (holds_conversation(record)) return is_alpaca(record) ? RecordForm::alpaca : RecordForm::messages;
+  if (record.has("text")) return RecordForm::text;
+  throw InputError(fmt::format(
+      R"({}: a record needs "messages", or "conversations", or "instruction" and "output", or "text", or "input_ids")",
+      record.origin()));
 }
 
 }  // namespace
 
-RecordEncoder::RecordEncoder(int64_t vocabulary, std::string template_choice, std::time_t now,
-                             std::function<fs::path()> find_model_folder)
-    : vocabulary_(vocabulary),
-      template_choice_(std::move(template_choice)),
-      now_(now),
-      find_model_folder_(std::move(find_model_folder)) {
-  check_template_choice(template_choice_);
+RecordEncoder::RecordEncoder(EncoderOptions options, std::function<fs::path()> find_model_folder)
+    : options_(std::move(options)), find_model_folder_(std::move(find_model_folder)) {
+  check_template_choice(options_.template_choice);
 }
 
 const ModelTokenizer& RecordEncoder::tokenizer() {
   return tokenizer_.get(
-      [this] { return std::make_unique<ModelTokenizer>(load_tokenizer(find_model_folder_(), vocabulary_)); });
+      [this] { return std::make_unique<ModelTokenizer>(load_tokenizer(find_model_folder_(), options_.vocabulary)); });
 }
 
 const ChatFormat& RecordEncoder::chat_format() {
@@ -84,16 +94,49 @@ const ChatFormat& RecordEncoder::chat_format() {
     const Json config = read_json_if_present(model.folder / "tokenizer_config.json");
     const JsonFields fields(config, (model.folder / "tokenizer_config.json").string());
     if (fields.flag_or("sanitize_control_tokens", false)) fields.reject("sanitize_control_tokens", "is not supported");
-    const std::optional<ChatTemplate> own = template_choice_.empty() ? models_own_template(model.folder) : std::nullopt;
+    const std::optional<ChatTemplate> own =
+        options_.template_choice.empty() ? models_own_template(model.folder) : std::nullopt;
     return std::make_unique<ChatFormat>(
-        own ? *own : chosen_template(template_choice_.empty() ? "alpaca" : template_choice_, model), model, now_);
+        own ? *own : chosen_template(options_.template_choice.empty() ? "alpaca" : options_.template_choice, model),
+        model, options_.now);
   });
 }
 
-Sample RecordEncoder::encode_conversation(const JsonFields& record, std::string_view record_text) {
-  const ChatFormat& format = chat_format();
-  const bool is_alpaca_format = format.source().is_built_in_alpaca;
-  if (is_alpaca_format && template_choice_.empty() && !is_alpaca(record)) {
+const ChatFormat& RecordEncoder::format_for(const Conversation& conversation) {
+  const ChatTemplate& usual = chat_format().source();
+  if (!conversation.tools.is_true() || !usual.others.contains("tool_use")) return chat_format();
+  return format_for_tools_.get([&] {
+    return std::make_unique<ChatFormat>(ChatTemplate{usual.others.at("tool_use"), "the model's tool_use template"},
+                                        tokenizer(), options_.now);
+  });
+}
+
+Sample RecordEncoder::with_answers_as_targets(Tokenizer::Encoding chat) {
+  if (chat.ids.empty()) return {};
+  std::vector<int32_t> labels(chat.ids.size(), kNoTarget);
+  for (size_t answer = 0; answer < chat.marks.size(); answer += 2) {
+    for (size_t index = chat.marks[answer]; index < chat.marks[answer + 1]; ++index) labels[index] = chat.ids[index];
+  }
+  Sample sample = with_labels(std::move(chat.ids), std::move(labels));
+  if (!options_.learns_base_stop) return sample;
+
+  const std::vector<TokenId>& stops = base_stop_ids_.get([this] {
+    std::vector<TokenId> ids = stop_ids_of(tokenizer().folder);
+    std::erase_if(ids, [this](TokenId id) { return id >= options_.vocabulary; });
+    return std::make_unique<std::vector<TokenId>>(std::move(ids));
+  });
+  for (size_t end = 1; end < chat.marks.size() && !stops.empty(); end += 2) {
+    if (chat.marks[end] == chat.marks[end - 1]) continue;
+    const size_t last = chat.marks[end] - 1;
+    if (sample.targets[last] == kNoTarget && std::ranges::count(stops, sample.ids[last]) == 0)
+      sample.targets[last] = stops.front();
+  }
+  return sample;
+}
+
+EncodedRecord RecordEncoder::encode_conversation(const JsonFields& record, std::string_view record_text) {
+  const bool is_alpaca_format = chat_format().source().is_built_in_alpaca;
+  if (is_alpaca_format && options_.template_choice.empty() && !is_alpaca(record)) {
     throw InputError(fmt::format(
         "{}: a conversation needs a chat template, and this model has none; give --chat-template a file or one of {}",
         record.origin(), fmt::join(kBuiltInTemplates, ", ")));
@@ -102,9 +145,13 @@ Sample RecordEncoder::encode_conversation(const JsonFields& record, std::string_
     return InputError(fmt::format("{}: {}", record.origin(), error.what()));
   };
   try {
-    const Conversation conversation = read_conversation(record, record_text, is_alpaca_format);
+    Conversation conversation = read_conversation(record, record_text, is_alpaca_format);
+    const ChatFormat& format = format_for(conversation);
+    EncodedRecord encoded{.empty_answers = conversation.empty_answers, .masked_answers = conversation.masked_answers};
     try {
-      return with_answers_as_targets(format.encode(conversation));
+      for (Tokenizer::Encoding& chat : format.encode(std::move(conversation)))
+        encoded.samples.push_back(with_answers_as_targets(std::move(chat)));
+      return encoded;
     } catch (const InputError& error) {
       throw at_record(error);
     }
@@ -116,26 +163,33 @@ Sample RecordEncoder::encode_conversation(const JsonFields& record, std::string_
 EncodedRecord RecordEncoder::encode(const Record& raw, const std::string& file) {
   const Json json = parse_record(raw, file);
   const JsonFields record(json, fmt::format("{}:{}", file, raw.line));
-  if (record.has("input_ids")) return {read_tokenized(record, vocabulary_)};
-  // Data sets often have a rendered `text` beside its parts; the parts win, so that the prompt is masked.
-  if (holds_conversation(record)) return {encode_conversation(record, raw.text)};
-  if (!record.has("text")) {
-    throw InputError(fmt::format(
-        R"({}: a record needs "messages", or "conversations", or "instruction" and "output", or "text", or "input_ids")",
-        record.origin()));
-  }
+  const RecordForm form = form_of(record);
+  check_record_fields(record, form);
+  if (json.size() > 1 && read_learning_mark(record) == false) return {.masked_answers = 1};
+  if (form == RecordForm::ids) return {{read_tokenized(record, options_.vocabulary)}};
+  if (form != RecordForm::text) return encode_conversation(record, raw.text);
   const std::string text = text_or_number(record, "text");
   if (trim(text).empty()) return {};
-  return {{tokenizer().tokenizer->encode(text).ids}, true};
+  return {{Sample{tokenizer().tokenizer->encode(text).ids}}, true};
 }
 
 EncodedRecord RecordEncoder::encode_stretch(const std::string& text, bool is_first) {
   const Tokenizer& encoder = *tokenizer().tokenizer;
-  if (is_first) return {{encoder.encode(text).ids}, true};
+  if (is_first) return {{Sample{encoder.encode(text).ids}}, true};
   // A line end stands in for what came before, so that the stretch gets no leading space of its own.
   auto [ids, marks] = encoder.encode("\n" + text, std::array{size_t{1}});
   ids.erase(ids.begin(), ids.begin() + static_cast<int64_t>(marks.front()));
-  return {{std::move(ids)}, true};
+  return {{Sample{std::move(ids)}}, true};
+}
+
+void RecordEncoder::write_chat_files(const fs::path& output_folder) const {
+  const ChatFormat* const chat = used_chat_format();
+  if (chat == nullptr) return;
+  std::vector<TokenId> stop_ids = chat->stop_ids();
+  if (const ChatFormat* const for_tools = format_for_tools_.made())
+    stop_ids.insert(stop_ids.end(), for_tools->stop_ids().begin(), for_tools->stop_ids().end());
+  write_chat_template(chat->source(), output_folder);
+  write_stop_ids(chat->source(), stop_ids, *used_tokenizer(), output_folder);
 }
 
 }  // namespace headroom

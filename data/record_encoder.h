@@ -7,20 +7,37 @@
 #include "data/chat/chat_format.h"
 #include "data/records.h"
 #include "data/token_file.h"
+#include "support/errors.h"
 
 namespace headroom {
 
 struct EncodedRecord {
-  Sample sample;
-  bool is_plain_text = false;  // then only the text's own ids are given, since it may yet be cut
+  std::vector<Sample> samples;
+  bool is_plain_text = false;  // Then its one sample has only the text's own ids, since it may yet be cut.
+  int64_t empty_answers = 0;
+  int64_t masked_answers = 0;
+};
+
+// The tokenizer or the template cannot be used, which is no fault of the record that first needed it.
+class UnusableTokenizer : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+struct EncoderOptions {
+  int64_t vocabulary = 0;
+  std::string template_choice;
+  std::time_t now = 0;
+  // peft generates with the base's stop ids, whatever the adapter's folder says. Where a turn ends with another token,
+  // the base's stop is then learnt after it.
+  bool learns_base_stop = false;
 };
 
 // One record to tokens. It loads the tokenizer and the chat template when a record first needs them, and threads may
 // share one.
 class RecordEncoder {
  public:
-  RecordEncoder(int64_t vocabulary, std::string template_choice, std::time_t now,
-                std::function<fs::path()> find_model_folder);
+  RecordEncoder(EncoderOptions options, std::function<fs::path()> find_model_folder);
 
   EncodedRecord encode(const Record& raw, const std::string& file);
   EncodedRecord encode_stretch(const std::string& text, bool is_first);
@@ -28,6 +45,8 @@ class RecordEncoder {
   // Null until a record has needed it.
   const ModelTokenizer* used_tokenizer() const { return tokenizer_.made(); }
   const ChatFormat* used_chat_format() const { return chat_format_.made(); }
+  // Writes the template and its stop ids beside the tokenizer's files. It does nothing if no conversation was rendered.
+  void write_chat_files(const fs::path& output_folder) const;
 
  private:
   // Made once; if that fails, every thread gets the same error.
@@ -39,6 +58,8 @@ class RecordEncoder {
       const std::scoped_lock lock(mutex_);
       try {
         if (!made_ && !error_) made_ = make();
+      } catch (const InputError& error) {
+        error_ = std::make_exception_ptr(UnusableTokenizer(error.what()));
       } catch (...) {
         error_ = std::current_exception();
       }
@@ -59,14 +80,16 @@ class RecordEncoder {
 
   const ModelTokenizer& tokenizer();
   const ChatFormat& chat_format();
-  Sample encode_conversation(const JsonFields& record, std::string_view record_text);
+  const ChatFormat& format_for(const Conversation& conversation);
+  Sample with_answers_as_targets(Tokenizer::Encoding chat);
+  EncodedRecord encode_conversation(const JsonFields& record, std::string_view record_text);
 
-  int64_t vocabulary_;
-  std::string template_choice_;
-  std::time_t now_;
+  EncoderOptions options_;
   std::function<fs::path()> find_model_folder_;
   Lazy<ModelTokenizer> tokenizer_;
   Lazy<ChatFormat> chat_format_;
+  Lazy<ChatFormat> format_for_tools_;
+  Lazy<std::vector<TokenId>> base_stop_ids_;
 };
 
 }  // namespace headroom

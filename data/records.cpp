@@ -14,6 +14,8 @@ namespace headroom {
 namespace {
 
 constexpr size_t kLargestRecordBytes = 64 * kMiB;  // over ten times the text of the longest sequence
+constexpr std::string_view kNoRecord =
+    "expected a record, {...}; data is a JSON list of objects, one object on each line, or a .txt file";
 constexpr size_t kStretchBytes = 128 * kKiB;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
@@ -145,7 +147,10 @@ std::optional<Record> RecordReader::next_stretch() {
 std::optional<Record> RecordReader::next() {
   if (is_plain_text_) return next_stretch();
   skip_separators();
-  if (ahead(1).starts_with('{')) return next_object();
+  if (ahead(1).starts_with('{')) {
+    has_record_ = true;
+    return next_object();
+  }
   if (is_in_array_ && ahead(1).empty()) reject(line_, "the list is never closed; the file may be cut short");
   if (is_in_array_ && ahead(1).starts_with(']')) {
     take(1);
@@ -154,10 +159,14 @@ std::optional<Record> RecordReader::next() {
     if (!ahead(1).empty()) reject(line_, "more follows the end of the list");
   }
   if (ahead(1).empty()) return std::nullopt;
-  reject(line_, "expected a record, {...}; data is a JSON list of objects, one object on each line, or a .txt file");
+  if (is_in_array_ || !has_record_) reject(line_, kNoRecord);
+  Record stray{.line = line_, .is_stray = true};
+  while (!ahead(2).empty() && !ahead(2).starts_with("\n{")) take(1);
+  return stray;
 }
 
 Json parse_record(const Record& record, const std::string& file) {
+  if (record.is_stray) throw InputError(fmt::format("{}:{}: {}", file, record.line, kNoRecord));
   try {
     return parse_json(record.text, file, record.line);
   } catch (const InputError& error) {

@@ -10,6 +10,7 @@ namespace headroom {
 struct Record {
   std::string text;
   int64_t line = 0;
+  bool is_stray = false;  // It is a line among JSON Lines that is no record.
 };
 
 // Cuts a JSON array or JSON Lines into its objects without parsing them, and a .txt file into stretches that end where
@@ -39,6 +40,7 @@ class RecordReader {
   int64_t line_ = 1;
   bool is_plain_text_ = false;
   bool is_in_array_ = false;
+  bool has_record_ = false;
 };
 
 // Every error names a line.

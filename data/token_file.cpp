@@ -44,15 +44,28 @@ void TokenFileWriter::append(const Sample& sample) {
   write(std::as_bytes(std::span(sample.targets)));
 }
 
-void TokenFileWriter::move_samples(const std::vector<bool>& is_chosen, TokenFileWriter& other) {
+std::vector<uint64_t> TokenFileWriter::sample_hashes() {
+  flush();
+  const File file(path_, File::Mode::read);
+  std::vector<uint64_t> hashes;
+  hashes.reserve(samples_.size());
+  for (const SampleEntry& entry : samples_) {
+    std::string ids(static_cast<size_t>(entry.tokens) * sizeof(int32_t), '\0');
+    file.read_at(entry.offset_bytes, std::as_writable_bytes(std::span(ids)));
+    hashes.push_back(std::hash<std::string>()(ids));
+  }
+  return hashes;
+}
+
+void TokenFileWriter::move_samples(const std::vector<bool>& is_chosen, TokenFileWriter* other) {
   flush();
   const File file(path_, File::Mode::read);
   size_t kept = 0;
   for (size_t index = 0; index < samples_.size(); ++index) {
-    if (is_chosen[index]) {
-      other.append(read_sample(file, samples_[index]));
-    } else {
+    if (!is_chosen[index]) {
       samples_[kept++] = samples_[index];
+    } else if (other != nullptr) {
+      other->append(read_sample(file, samples_[index]));
     }
   }
   samples_.resize(kept);

@@ -36,8 +36,10 @@ class TokenFileWriter {
 
   void append(const Sample& sample);
   const std::deque<SampleEntry>& samples() const { return samples_; }
-  // The chosen samples become the other file's.
-  void move_samples(const std::vector<bool>& is_chosen, TokenFileWriter& other);
+  // Hashes each sample's ids.
+  std::vector<uint64_t> sample_hashes();
+  // The chosen samples become the other file's, or are dropped if that is null.
+  void move_samples(const std::vector<bool>& is_chosen, TokenFileWriter* other);
 
   // Takes each sample's sequence, numbered from 0 with none left out. Returns a hash of the file's contents.
   uint64_t finish(const std::vector<uint32_t>& sequence_of_sample);

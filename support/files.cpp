@@ -5,6 +5,7 @@
 #include <iconv.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -161,17 +162,33 @@ void File::fail(std::string_view verb, int error_number) const {
   throw RunError(message);
 }
 
-ScratchFolder::ScratchFolder() {
-  std::string pattern = fs::temp_directory_path() / "headroom-XXXXXX";
-  if (mkdtemp(pattern.data()) == nullptr) {
-    throw RunError(fmt::format("{}: cannot create: {}; set TMPDIR to a writable folder", pattern, describe(errno)));
+UnnamedFile::UnnamedFile(Place place) {
+  if (place == Place::memory) {
+    descriptor_ = static_cast<int>(syscall(SYS_memfd_create, "headroom", 0));
+    if (descriptor_ < 0) throw RunError(fmt::format("cannot create a file in memory: {}", describe(errno)));
+    return;
   }
-  path_ = pattern;
+  // O_TMPFILE would spare the name, but NFS and Lustre lack it. The file is still empty when its name goes.
+  std::string name = fs::path(environment_variable("TMPDIR").value_or("/tmp")) / "headroom-XXXXXX";
+  descriptor_ = mkstemp(name.data());
+  if (descriptor_ < 0)
+    throw RunError(fmt::format("{}: cannot create: {}; set TMPDIR to a writable folder", name, describe(errno)));
+  unlink(name.c_str());
 }
 
-ScratchFolder::~ScratchFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);
+UnnamedFile::~UnnamedFile() { close(descriptor_); }
+
+fs::path UnnamedFile::path() const { return fmt::format("/proc/self/fd/{}", descriptor_); }
+
+std::string read_bytes(const fs::path& path) {
+  const File file(path, File::Mode::read);
+  std::string bytes(static_cast<size_t>(file.size_bytes()), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+void write_bytes(const fs::path& path, std::string_view bytes) {
+  File(path, File::Mode::create).write_at(0, std::as_bytes(std::span(bytes)));
 }
 
 }  // namespace headroom

@@ -53,18 +53,24 @@ class File {
   int descriptor_;
 };
 
-// A private folder under the system's temporary one, removed with its contents.
-class ScratchFolder {
+// A file that no folder lists, so that nothing can delete it early and nothing is left of it however the process ends.
+// Child processes inherit it, and open it by the same path.
+class UnnamedFile {
  public:
-  ScratchFolder();
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder();
+  enum class Place : uint8_t { memory, temporary_folder };
 
-  const fs::path& path() const { return path_; }
+  explicit UnnamedFile(Place place);
+  UnnamedFile(const UnnamedFile&) = delete;
+  UnnamedFile& operator=(const UnnamedFile&) = delete;
+  ~UnnamedFile();
+
+  fs::path path() const;
 
  private:
-  fs::path path_;
+  int descriptor_ = -1;
 };
+
+std::string read_bytes(const fs::path& path);
+void write_bytes(const fs::path& path, std::string_view bytes);
 
 }  // namespace headroom

@@ -30,6 +30,7 @@ class JsonFields {
   bool has(std::string_view key) const;
   bool is_null(std::string_view key) const;  // present, and null
   const Json& at(std::string_view key) const;
+  const Json& json() const { return *object_; }
   const std::string& origin() const { return origin_; }
 
   int64_t integer(std::string_view key, int64_t least, int64_t most) const;

@@ -5,27 +5,28 @@
 #include <algorithm>
 #include <cctype>
 #include <numeric>
+#include <utility>
 
 #include "support/errors.h"
 
 namespace headroom {
-namespace {
 
-size_t edit_distance(std::string_view left, std::string_view right) {
-  std::vector<size_t> row(right.size() + 1);
-  std::iota(row.begin(), row.end(), size_t{0});
-  for (const char letter : left) {
-    size_t diagonal = row[0]++;
-    for (size_t column = 1; column < row.size(); ++column) {
-      const size_t replaced = diagonal + (letter == right[column - 1] ? 0 : 1);
-      diagonal = row[column];
-      row[column] = std::min({replaced, row[column] + 1, row[column - 1] + 1});
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<size_t> two_back(to.size() + 1);
+  std::vector<size_t> last(to.size() + 1);
+  std::iota(last.begin(), last.end(), 0);
+  for (size_t row = 1; row <= from.size(); ++row) {
+    std::vector<size_t> edits(to.size() + 1, row);
+    for (size_t column = 1; column <= to.size(); ++column) {
+      const size_t replacing = last[column - 1] + (from[row - 1] == to[column - 1] ? 0 : 1);
+      edits[column] = std::min({replacing, last[column] + 1, edits[column - 1] + 1});
+      if (row > 1 && column > 1 && from[row - 1] == to[column - 2] && from[row - 2] == to[column - 1])
+        edits[column] = std::min(edits[column], two_back[column - 2] + 1);
     }
+    two_back = std::exchange(last, std::move(edits));
   }
-  return row.back();
+  return last.back();
 }
-
-}  // namespace
 
 std::string lowercase(std::string_view text) {
   std::string result(text);

@@ -21,6 +21,9 @@ std::string join(std::span<const std::string> parts, std::string_view separator)
 // One word for a shell, safe to paste whatever the text holds.
 std::string shell_quote(std::string_view text);
 
+// Counts the letters to add, drop or replace. Two neighbours that swap places count as one edit.
+size_t edit_distance(std::string_view from, std::string_view to);
+
 // "; did you mean 'x'?", or nothing when no candidate is near.
 std::string suggestion(std::string_view typed, std::span<const std::string> candidates);
 

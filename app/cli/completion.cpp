@@ -5,6 +5,7 @@
 #include <map>
 
 #include "app/cli/commands.h"
+#include "data/dataset.h"
 #include "models/source.h"
 #include "planner/search/allowed.h"
 #include "support/errors.h"
@@ -55,6 +56,7 @@ Words values_after(const std::string& word) {
                                                {"--tuning", spellings_of<Tuning>()},
                                                {"--optimizer", spellings_of<Optimizer>()},
                                                {"--lr-schedule", spellings_of<LrSchedule>()},
+                                               {"--overlong", spellings_of<Overlong>()},
                                                {"--allow", spellings_of<AllowedChange>()},
                                                {"--offload", {"none", "optimizer", "params", "activations"}},
                                                {"--checkpointing", {"none", "selective", "full"}},

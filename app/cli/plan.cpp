@@ -56,10 +56,14 @@ std::optional<WholeJob> whole_job_asked(const Flags& flags, const Answer& answer
 int run_plan(const Flags& flags) {
   check_training_flags(flags.train);
   Question question = resolve_question(flags);
-  PreparedFile data;
-  if (!flags.train.data.empty()) data = prepare_data(flags.train, question, ScratchFolder().path(), 0).train();
-
   const bool is_native = question.choices.stack == Stack::native;
+  PreparedFile data;
+  if (!flags.train.data.empty()) {
+    DataRequest request = data_request(flags.train, question);
+    // Other trainers cut a long sample whatever that loses.
+    if (!is_native) request.overlong = request.overlong.value_or(Overlong::cut);
+    data = prepare_data(request, question).train();
+  }
   Answer answer =
       flags.emit_folder.empty() || is_native ? ask(question, /*searches=*/true) : plan_for_emitting(question);
   if (answer.prediction.can_run()) answer.whole_job = whole_job_asked(flags, answer, data);

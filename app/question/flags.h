@@ -78,6 +78,7 @@ struct TrainFlags {
   bool from_scratch = false;
   bool force = false;
   std::string chat_template;
+  std::optional<std::string> overlong;
   double eval_split = 0;
   bool packs = false;
   bool merges = false;

@@ -29,6 +29,7 @@ OrderedJson training_to_json(const TrainFlags& flags) {
   if (flags.eval_split > 0) json["eval_split"] = flags.eval_split;
   if (values.eval_every_steps > 0) json["eval_every"] = values.eval_every_steps;
   if (!flags.chat_template.empty()) json["chat_template"] = absolute_if_file(flags.chat_template);
+  if (flags.overlong) json["overlong"] = *flags.overlong;
   if (flags.steps) {
     json["steps"] = *flags.steps;
   } else {
@@ -61,21 +62,27 @@ void check_training_flags(const TrainFlags& flags) {
   if (flags.hyperparameters.eval_every_steps > 0 && flags.eval_data.empty() && flags.eval_split == 0)
     throw InputError("--eval-every needs --eval-data or --eval-split");
   parse_name<LrSchedule>(flags.lr_schedule, "--lr-schedule");
+  if (flags.overlong) parse_name<Overlong>(*flags.overlong, "--overlong");
   parse_duration_seconds(flags.hang_timeout, "--hang-timeout");
   if (flags.time_limit) parse_duration_seconds(*flags.time_limit, "--time-limit");
 }
 
-PreparedData prepare_data(const TrainFlags& flags, Question& question, const fs::path& run_folder, int64_t unix_time) {
+DataRequest data_request(const TrainFlags& flags, const Question& question) {
+  const bool may_be_adapter = question.choices.tuning != Tuning::full || question.allowed[AllowedChange::tuning];
+  return {.train_file = flags.data,
+          .eval_file = flags.eval_data,
+          .eval_split = flags.eval_split,
+          .seed = flags.hyperparameters.seed,
+          .seq_len = question.job.workload.seq_len,
+          .packs = question.packs,
+          .chat_template = flags.chat_template,
+          .overlong = flags.overlong ? std::optional(parse_name<Overlong>(*flags.overlong, "--overlong")) : std::nullopt,
+          .learns_base_stop = may_be_adapter};
+}
+
+PreparedData prepare_data(const DataRequest& request, Question& question) {
   Workload& workload = question.job.workload;
-  PreparedData data({.train_file = flags.data,
-                     .eval_file = flags.eval_data,
-                     .eval_split = flags.eval_split,
-                     .seed = flags.hyperparameters.seed,
-                     .seq_len = workload.seq_len,
-                     .packs = question.packs,
-                     .chat_template = flags.chat_template,
-                     .unix_time = unix_time},
-                    question.source, *question.job.model, run_folder);
+  PreparedData data(request, question.source, *question.job.model);
   question.samples_in_data = data.train().sequences;
   workload.seq_len = data.seq_len();
   if (!data.seq_len_assumption().empty()) question.assumptions.push_back(data.seq_len_assumption());
@@ -115,7 +122,7 @@ std::vector<std::string> stored_training_words(const Flags& given) {
   std::vector<std::string> words;
   for (const auto& [key, value] : fields.at("training").items()) {
     if (!is_among(key,
-                  "data eval_data eval_split eval_every chat_template steps epochs lr lr_schedule warmup weight_decay "
+                  "data eval_data eval_split eval_every chat_template overlong steps epochs lr lr_schedule warmup weight_decay "
                   "adam_beta1 adam_beta2 adam_eps max_grad_norm loss_scale seed packing no_shuffle from_scratch merge "
                   "save_every "
                   "keep_checkpoints"))

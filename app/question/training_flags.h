@@ -11,8 +11,9 @@ inline constexpr double kDefaultEpochs = 3;  // Trainer's
 // Whatever can be judged without reading a file.
 void check_training_flags(const TrainFlags& flags);
 
-// Tokenizes into the run's folder, and gives the question its samples and, if it has none, its sequence length.
-PreparedData prepare_data(const TrainFlags& flags, Question& question, const fs::path& run_folder, int64_t unix_time);
+DataRequest data_request(const TrainFlags& flags, const Question& question);
+// Tokenizes, and gives the question its samples and, if it has none, its sequence length.
+PreparedData prepare_data(const DataRequest& request, Question& question);
 
 Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequences, const Answer& answer);
 

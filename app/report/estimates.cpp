@@ -39,7 +39,7 @@ int64_t checkpoint_bytes(const Answer& answer) {
 
 DataSize measure_data(const Question& question, const fs::path& data_file) {
   Question sized = question;
-  const PreparedFile file = prepare_data({.data = data_file}, sized, ScratchFolder().path(), 0).train();
+  const PreparedFile file = prepare_data(data_request({.data = data_file, .overlong = "cut"}, sized), sized).train();
   return {file.sequences, file.tokens, sized.job.workload.seq_len};
 }
 

@@ -41,11 +41,19 @@ ChatFormat::ChatFormat(ChatTemplate source, const ModelTokenizer& model, std::ti
   const std::string text = render(trial, trial.messages.size(), false).text;
   learn_stop_token(text, kLastAnswer);
   learn_stop_token(text, kFirstAnswer);
+  literal_text_ = LiteralText(*model.tokenizer, text);
+  argument_forms_ =
+      ArgumentForms([this](const Conversation& call) { return render(call, call.messages.size(), false).text; });
 }
 
 void ChatFormat::refuse(std::string_view cause) const {
   throw InputError(fmt::format("{}: {}; choose another with --chat-template (alpaca and zephyr suit any tokenizer)",
                                source_.origin, cause));
+}
+
+void ChatFormat::refuse_dropped(const std::string& part) const {
+  throw InputError(fmt::format("{}: would leave out {}; --chat-template {} keeps tools, their calls and reasoning",
+                               source_.origin, part, template_with_tools_for(model_)));
 }
 
 jinja::Rendering ChatFormat::render(const Conversation& conversation, size_t messages, bool asks_for_answer) const {
@@ -56,6 +64,7 @@ jinja::Rendering ChatFormat::render(const Conversation& conversation, size_t mes
                            {"documents", Value::none()}};
   for (const auto& [name, text] : model_.named_tokens)
     variables.emplace_back(name, Value::borrowing(text, jinja::Kind::text));
+  for (const auto& [name, value] : conversation.variables) jinja::set_entry(variables, name, value);
   return template_.render(std::move(variables), now_);
 }
 
@@ -103,7 +112,7 @@ size_t ChatFormat::answer_end(const Conversation& conversation, size_t message, 
   if (stop && answer.dict().size() == 2 && content != nullptr && !stop_tokens_.find(content->text(), 0))
     return stop->end;
 
-  // The answer may spell a stop token itself, or be a call that ends otherwise. As the last message, it shows which.
+  // The answer may be a call that ends otherwise, or hold several turns. As the last message, it shows which.
   const std::string alone = render(conversation, message + 1, false).text;
   std::string_view written;
   for (auto own = stop_tokens_.find(alone, answer_start(conversation, message, alone)); own && stop;) {
@@ -129,27 +138,94 @@ std::vector<size_t> ChatFormat::marked_answers(const jinja::Rendering& rendering
   return bounds;
 }
 
-Tokenizer::Encoding ChatFormat::encode(const Conversation& conversation) const {
-  if (conversation.answers.empty()) return {};
-  if (source_.has_other_for_tools && conversation.tools.is_list())
-    refuse("has a second template for tools, which is not supported");
-  const jinja::Rendering whole = render(conversation, conversation.messages.size(), false);
-  // The marks do not say which message each is.
-  const bool uses_marks = !whole.generation_bounds.empty() && !conversation.has_unlearned_answer;
-  std::vector<size_t> bounds = uses_marks ? marked_answers(whole) : std::vector<size_t>();
-  for (size_t index = 0; !uses_marks && index < conversation.answers.size(); ++index) {
-    bounds.push_back(answer_start(conversation, conversation.answers[index], whole.text));
-    bounds.push_back(answer_end(conversation, conversation.answers[index], whole.text, bounds.back()));
+// A call often has no content, which some templates need to be a text and others to be absent.
+jinja::Rendering ChatFormat::render_whole(Conversation& conversation) const {
+  try {
+    return render(conversation, conversation.messages.size(), false);
+  } catch (const InputError&) {
+    for (Value& message : conversation.messages) {
+      if (message.find("content") == nullptr) message = with_entry(message, "content", Value::of_text(""));
+    }
+    return render(conversation, conversation.messages.size(), false);
   }
-  if (!std::ranges::is_sorted(bounds)) refuse("does not end each answer before the next");
+}
 
-  Tokenizer::Encoding encoding = model_.tokenizer->encode(whole.text, bounds);
-  for (size_t end = 1; !uses_marks && end < bounds.size(); end += 2) {
-    const size_t after = encoding.marks[end];
-    if (after == 0 || std::ranges::count(stop_ids_, encoding.ids[after - 1]) == 0)
-      refuse("the tokenizer takes the end of an answer for plain text, so the model could not learn to stop");
+// From the last answer back, each joins the excerpt of the one after it if that has its prompt and all its parts.
+std::vector<ChatFormat::Excerpt> ChatFormat::divide(const Conversation& conversation, jinja::Rendering whole) const {
+  const TaggedParts parts(conversation, whole.text);
+  const auto excerpt_of = [&](size_t messages, jinja::Rendering rendering) {
+    return Excerpt{messages, std::move(rendering),
+                   parts.empty() ? "" : render(parts.conversation(), messages, false).text};
+  };
+  std::vector<Excerpt> excerpts;
+  excerpts.push_back(excerpt_of(conversation.messages.size(), std::move(whole)));
+  for (size_t index = conversation.answers.size(); index-- > 0;) {
+    const size_t answer = conversation.answers[index];
+    const std::string prompt = render(conversation, answer, true).text;
+    const size_t matched_bytes = shared_bytes(prompt, excerpts.back().rendering.text);
+    const bool lacks_part = parts.first_missing(answer, excerpts.back().tagged_text).has_value();
+    if (lacks_part || matched_bytes < prompt.size()) {
+      Excerpt own = excerpt_of(answer + 1, render(conversation, answer + 1, false));
+      if (const std::optional<std::string> part = parts.first_missing(answer, own.tagged_text)) refuse_dropped(*part);
+      if (lacks_part || shared_bytes(prompt, own.rendering.text) > matched_bytes) excerpts.push_back(std::move(own));
+    }
+    Excerpt& excerpt = excerpts.back();
+    excerpt.answers.insert(excerpt.answers.begin(), answer);
+    excerpt.prompt_bytes.insert(excerpt.prompt_bytes.begin(),
+                                excerpt.rendering.text.starts_with(prompt) ? prompt.size() : std::string::npos);
   }
-  return encoding;
+  std::erase_if(excerpts, [](const Excerpt& excerpt) { return excerpt.answers.empty(); });
+  std::ranges::reverse(excerpts);
+  return excerpts;
+}
+
+std::vector<size_t> ChatFormat::answer_bounds(const Conversation& conversation, const Excerpt& excerpt) const {
+  std::vector<size_t> turns;
+  for (size_t index = 0; index < excerpt.messages; ++index) {
+    if (conversation.messages[index].find("role")->text() == "assistant") turns.push_back(index);
+  }
+  // The template's own marks do not say which message each is, so some can be chosen only if each turn has one.
+  std::vector<size_t> marks = marked_answers(excerpt.rendering);
+  if (!marks.empty() && excerpt.answers == turns) return marks;
+  std::vector<size_t> bounds;
+  for (size_t index = 0; index < excerpt.answers.size(); ++index) {
+    const size_t answer = excerpt.answers[index];
+    if (marks.size() == 2 * turns.size()) {
+      const auto mark = marks.begin() + (2 * (std::ranges::find(turns, answer) - turns.begin()));
+      bounds.insert(bounds.end(), mark, mark + 2);
+      continue;
+    }
+    const std::string& text = excerpt.rendering.text;
+    const size_t known = excerpt.prompt_bytes[index];
+    bounds.push_back(known != std::string::npos ? known : answer_start(conversation, answer, text));
+    bounds.push_back(answer_end(conversation, answer, text, bounds.back()));
+  }
+  return bounds;
+}
+
+std::vector<Tokenizer::Encoding> ChatFormat::encode(Conversation conversation) const {
+  if (conversation.answers.empty()) return {};
+  argument_forms_.adapt(conversation);
+  for (Value& message : conversation.messages) message = literal_text_.protect(message);
+  for (auto& variable : conversation.variables) variable.second = literal_text_.protect(variable.second);
+  conversation.tools = literal_text_.protect(conversation.tools);
+
+  jinja::Rendering whole = render_whole(conversation);
+  std::vector<Tokenizer::Encoding> samples;
+  for (const Excerpt& excerpt : divide(conversation, std::move(whole))) {
+    const std::string& text = excerpt.rendering.text;
+    if (contains(text, "\\ufdd0\\ufdef"))
+      refuse("writes a special token's spelling as ASCII-only JSON, where it cannot be kept as text");
+    const std::vector<size_t> bounds = answer_bounds(conversation, excerpt);
+    if (!std::ranges::is_sorted(bounds)) refuse("does not end each answer before the next");
+    const Tokenizer::Encoding& encoding = samples.emplace_back(model_.tokenizer->encode(text, bounds));
+    for (size_t end = 1; excerpt.rendering.generation_bounds.empty() && end < bounds.size(); end += 2) {
+      const size_t after = encoding.marks[end];
+      if (after == 0 || std::ranges::count(stop_ids_, encoding.ids[after - 1]) == 0)
+        refuse("the tokenizer takes the end of an answer for plain text, so the model could not learn to stop");
+    }
+  }
+  return samples;
 }
 
 }  // namespace headroom

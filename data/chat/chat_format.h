@@ -4,6 +4,9 @@
 
 #include "data/chat/chat_template.h"
 #include "data/chat/conversation.h"
+#include "data/chat/kept_parts.h"
+#include "data/chat/literal_text.h"
+#include "data/chat/tool_calls.h"
 #include "data/jinja/template.h"
 
 namespace headroom {
@@ -15,13 +18,28 @@ class ChatFormat {
   // Refuses a template that it cannot run, or that does not end an answer with a token of its own.
   ChatFormat(ChatTemplate source, const ModelTokenizer& model, std::time_t now);
 
-  // The marks are each answer's first token and the one after its last.
-  Tokenizer::Encoding encode(const Conversation& conversation) const;
+  // Gives one sample, or several where the template rewrites earlier turns, so that each answer follows the prompt that
+  // it would really get. The marks are each answer's first token and the one after its last. It refuses a conversation
+  // of which the template would drop a part.
+  std::vector<Tokenizer::Encoding> encode(Conversation conversation) const;
 
   const ChatTemplate& source() const { return source_; }
   const std::vector<TokenId>& stop_ids() const { return stop_ids_; }
 
  private:
+  // The conversation up to some message, and the answers that are learnt in it.
+  struct Excerpt {
+    size_t messages = 0;
+    jinja::Rendering rendering;
+    std::string tagged_text;
+    std::vector<size_t> answers;
+    std::vector<size_t> prompt_bytes;  // of each answer, or npos where its prompt is not how the text starts
+  };
+
+  jinja::Rendering render_whole(Conversation& conversation) const;
+  std::vector<Excerpt> divide(const Conversation& conversation, jinja::Rendering whole) const;
+  std::vector<size_t> answer_bounds(const Conversation& conversation, const Excerpt& excerpt) const;
+  [[noreturn]] void refuse_dropped(const std::string& part) const;
   jinja::Rendering render(const Conversation& conversation, size_t messages, bool asks_for_answer) const;
   void learn_stop_token(const std::string& text, std::string_view answer);
   size_t answer_start(const Conversation& conversation, size_t message, std::string_view text) const;
@@ -36,6 +54,8 @@ class ChatFormat {
   AddedTokens added_tokens_;
   AddedTokens stop_tokens_;
   std::vector<TokenId> stop_ids_;
+  LiteralText literal_text_;
+  ArgumentForms argument_forms_;
 };
 
 }  // namespace headroom

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "data/record_fields.h"
 #include "data/unicode.h"
 
 namespace headroom {
@@ -17,11 +18,18 @@ constexpr size_t kMostMessages = 2048;
 
 void add_message(Conversation& conversation, const std::string& role, std::optional<std::string> content,
                  jinja::Dict extras = {}, bool is_learned = true) {
+  const bool says_more = std::ranges::any_of(extras, [](const auto& entry) {
+    return is_among(entry.first, "tool_calls reasoning_content") && entry.second.is_true();
+  });
   // An answer that opens the conversation answers nothing, and no template can prompt for it.
-  if (role == "assistant" && is_learned && !conversation.messages.empty()) {
-    conversation.answers.push_back(conversation.messages.size());
-  } else if (role == "assistant") {
-    conversation.has_unlearned_answer = true;
+  if (role == "assistant" && !conversation.messages.empty()) {
+    if (!is_learned) {
+      ++conversation.masked_answers;
+    } else if (!says_more && strip_front(content.value_or(""), is_python_space).empty()) {
+      ++conversation.empty_answers;
+    } else {
+      conversation.answers.push_back(conversation.messages.size());
+    }
   }
   if (content) extras.emplace(extras.begin(), "content", Value::of_text(std::move(*content)));
   extras.emplace(extras.begin(), "role", Value::of_text(role));
@@ -56,13 +64,27 @@ std::optional<std::string> read_content(const JsonFields& message) {
   return text;
 }
 
+// Data sets that went through Arrow hold nested values as strings of JSON. Returns null for an empty one.
+OrderedJson read_nested(const JsonFields& record, const OrderedJson& ordered, const char* key) {
+  if (!record.has(key)) return {};
+  if (!record.at(key).is_string()) return ordered[key];
+  const std::string text = record.text(key);
+  if (trim(text).empty()) return {};
+  parse_json(text, fmt::format("{}: \"{}\"", record.origin(), key));
+  return OrderedJson::parse(text, nullptr, true, true);
+}
+
 // The keys beside the role and the content. transformers drops nulls, and gives reasoning the names templates read.
-jinja::Dict read_extras(const OrderedJson& message) {
+jinja::Dict read_extras(const JsonFields& fields, const OrderedJson& message) {
   jinja::Dict extras;
   for (const auto& item : message.items()) {
     if (!item.value().is_null() && !is_among(item.key(), "role content from value"))
       extras.emplace_back(item.key(), to_value(item.value()));
   }
+  const OrderedJson calls = read_nested(fields, message, "tool_calls");
+  if (!calls.is_null() && !(calls.is_array() && std::ranges::all_of(calls, &OrderedJson::is_object)))
+    fields.reject("tool_calls", "must be a list of calls");
+  if (!calls.is_null()) jinja::set_entry(extras, "tool_calls", to_value(calls));
   for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
     if (!message.contains(name) || message[name].is_null()) continue;
     jinja::set_entry(extras, "reasoning_content", to_value(message[name]));
@@ -74,8 +96,26 @@ jinja::Dict read_extras(const OrderedJson& message) {
 }
 
 void add_system_message(const JsonFields& record, Conversation& conversation) {
-  if (record.has("system") && !record.text("system").empty())
-    add_message(conversation, "system", record.text("system"));
+  for (const char* key : {"system", "system_prompt"}) {
+    if (record.has(key) && !record.text(key).empty()) return add_message(conversation, "system", record.text(key));
+  }
+}
+
+void read_template_inputs(const JsonFields& record, const OrderedJson& ordered, Conversation& conversation) {
+  for (const char* key : {"tools", "documents"}) {
+    const OrderedJson list = read_nested(record, ordered, key);
+    if (list.is_null()) continue;
+    if (!list.is_array()) record.reject(key, "must be a list");
+    (key == std::string_view("tools") ? conversation.tools : conversation.variables.emplace_back(key, Value()).second) =
+        to_value(list);
+  }
+  const OrderedJson options = read_nested(record, ordered, "chat_template_kwargs");
+  if (!options.is_null() && !options.is_object()) record.reject("chat_template_kwargs", "must be an object");
+  for (const auto& item : options.items()) {
+    if (is_among(item.key(), "messages add_generation_prompt tools"))
+      record.reject("chat_template_kwargs", fmt::format("may not set {}", item.key()));
+    if (!item.value().is_null()) jinja::set_entry(conversation.variables, item.key(), to_value(item.value()));
+  }
 }
 
 Conversation read_alpaca(const JsonFields& record, bool keeps_input_apart) {
@@ -94,8 +134,11 @@ Conversation read_alpaca(const JsonFields& record, bool keeps_input_apart) {
     }
   }
   // Dolly's files call the same parts "context" and "response".
-  const char* const input_key = record.has("input") ? "input" : "context";
-  const char* const output_key = record.has("response") && !record.has("output") ? "response" : "output";
+  const auto prefers = [&record](const char* key, const char* other) {
+    return record.has(key) && (!record.has(other) || record.at(other) == Json(""));
+  };
+  const char* const input_key = prefers("context", "input") ? "context" : "input";
+  const char* const output_key = prefers("response", "output") ? "response" : "output";
   const std::string input = record.has(input_key) ? text_or_number(record, input_key) : "";
   const std::string instruction = text_or_number(record, "instruction");
   if (keeps_input_apart) {
@@ -144,29 +187,24 @@ std::string text_or_number(const JsonFields& record, std::string_view key) {
 
 Conversation read_conversation(const JsonFields& record, std::string_view record_text, bool keeps_input_apart) {
   const char* const key = messages_key(record);
-  if (key == nullptr) return read_alpaca(record, keeps_input_apart);
-  const std::vector<JsonFields> messages = record.objects(key);
+  const std::vector<JsonFields> messages = key != nullptr ? record.objects(key) : std::vector<JsonFields>();
   if (messages.size() > kMostMessages) record.reject(key, fmt::format("has more than {} messages", kMostMessages));
   const bool has_extras = std::ranges::any_of(
-      record.at(key), [](const Json& message) { return message.size() != 2 || message.contains("tool_calls"); });
-  const OrderedJson ordered = has_extras || record.has("tools") ? OrderedJson::parse(record_text) : OrderedJson();
+      messages, [](const JsonFields& message) { return message.json().size() != 2 || message.has("tool_calls"); });
+  const bool has_inputs = record.has("tools") || record.has("documents") || record.has("chat_template_kwargs");
+  const OrderedJson ordered = has_extras || has_inputs ? OrderedJson::parse(record_text) : OrderedJson();
 
-  Conversation conversation;
+  Conversation conversation = key != nullptr ? Conversation() : read_alpaca(record, keeps_input_apart);
   if (!messages.empty() && read_role(messages.front()) != "system") add_system_message(record, conversation);
   for (size_t index = 0; index < messages.size(); ++index) {
     const JsonFields& message = messages[index];
     const std::string role = read_role(message);
+    check_message_fields(message, role == "assistant");
     add_message(conversation, role, read_content(message),
-                has_extras ? read_extras(ordered[key][index]) : jinja::Dict(),
-                message.number_or("weight", 1, 0, 1) > 0);
+                has_extras ? read_extras(message, ordered[key][index]) : jinja::Dict(),
+                !has_extras || role != "assistant" || read_learning_mark(message).value_or(true));
   }
-  if (!record.has("tools")) return conversation;
-  // Data sets that went through Arrow hold their tools as a string of JSON.
-  const std::string text = record.at("tools").is_string() ? record.text("tools") : "";
-  if (record.at("tools").is_string() && trim(text).empty()) return conversation;
-  if (!(text.empty() ? record.at("tools") : parse_json(text, record.origin() + ": \"tools\"")).is_array())
-    record.reject("tools", "must be a list");
-  conversation.tools = to_value(text.empty() ? ordered["tools"] : OrderedJson::parse(text, nullptr, true, true));
+  if (has_inputs) read_template_inputs(record, ordered, conversation);
   return conversation;
 }
 

@@ -11,8 +11,10 @@ namespace headroom {
 struct Conversation {
   jinja::List messages;  // each with "role" and "content", as apply_chat_template takes them
   jinja::Value tools = jinja::Value::none();
-  std::vector<size_t> answers;        // the messages to learn
-  bool has_unlearned_answer = false;  // of weight 0, or first
+  jinja::Dict variables;        // the record's `documents` and `chat_template_kwargs`
+  std::vector<size_t> answers;  // the messages to learn
+  int64_t empty_answers = 0;    // These two are not among `answers`.
+  int64_t masked_answers = 0;
 };
 
 jinja::Value to_value(const OrderedJson& json);

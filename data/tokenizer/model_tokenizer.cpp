@@ -59,7 +59,7 @@ Json convert_sentencepiece(const fs::path& path, const JsonFields& config, bool 
     bpe["vocab"][text] = id;
     if (type == Type::unknown) bpe["unk_token"] = named.emplace("unk_token", text).first->second;
     if (type == Type::control || type == Type::user_defined)
-      file["added_tokens"].push_back({{"id", id}, {"content", text}});
+      file["added_tokens"].push_back({{"id", id}, {"content", text}, {"special", type == Type::control}});
   }
   const auto text_of = [&model](TokenId id) { return model.pieces[static_cast<size_t>(id)].text; };
   for (const auto& [left, right] : merges_of(model, is_llama_class))
@@ -122,6 +122,7 @@ void add_tokens(const fs::path& folder, const JsonFields& config, const NamedTok
   const Json& vocabulary = fields.object("model").at("vocab");
   for (const auto& [name, text] : named) {
     if (vocabulary.contains(text)) by_text.emplace(text, Json{{"id", vocabulary[text]}, {"content", text}});
+    if (const auto token = by_text.find(text); token != by_text.end()) token->second["special"] = true;
   }
   file["added_tokens"] = Json::array();
   for (auto& entry : by_text) file["added_tokens"].push_back(std::move(entry.second));

@@ -63,6 +63,7 @@ Tokenizer::Tokenizer(const JsonFields& file) : model_(file.object("model")) {
     if (token.flag_or("single_word", false)) refuse(token, "single_word");
     const auto id = static_cast<TokenId>(token.integer("id", 0, kLargestTokenId));
     const std::string& text = added_texts_[id] = token.text("content");
+    if (token.flag_or("special", false)) special_ids_.insert(id);
     const bool is_normalized = token.flag_or("normalized", false);
     (is_normalized ? normalized_tokens_ : raw_tokens_)
         .add({is_normalized ? normalize(text) : text, id, token.flag_or("lstrip", false),
@@ -216,6 +217,8 @@ void Tokenizer::encode_segment(std::string_view text, bool is_first, std::vector
 void Tokenizer::encode_piece(std::string_view piece, bool is_first, size_t splitter, std::vector<TokenId>& ids) const {
   if (piece.empty()) return;
   std::string changed;
+  if (splitter == 0 && contains(piece, kLiteralMark))
+    piece = changed = replace_all(std::string(piece), kLiteralMark, "");
   if (splitter == splitters_.size()) {
     if (is_byte_level_) append_byte_spelling(piece, changed);
     model_.encode(is_byte_level_ ? changed : piece, ids);

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,6 +12,10 @@
 #include "data/tokenizer/pattern.h"
 
 namespace headroom {
+
+// Put inside the spelling of an added token, this keeps it from being found, and is then dropped, so that the spelling
+// is encoded as plain text. It is three of Unicode's noncharacters, which are reserved for such internal use.
+inline constexpr std::string_view kLiteralMark = "\uFDD0\uFDEF\uFDD1";
 
 // BPE from a tokenizer.json: over bytes, as GPT-2, Llama 3, Qwen and SmolLM have it, or over letters with byte
 // fallback, as Llama 2 and Mistral do. A file that asks for anything else is refused, since ids that are nearly right
@@ -34,6 +39,7 @@ class Tokenizer {
   TokenId largest_id() const;
   // The tokens that are found whole in a text, such as <|im_end|>.
   const std::map<TokenId, std::string>& added_tokens() const { return added_texts_; }
+  bool is_special(TokenId id) const { return special_ids_.contains(id); }
 
  private:
   struct Normalizer {
@@ -65,6 +71,7 @@ class Tokenizer {
   AddedTokens raw_tokens_;
   AddedTokens normalized_tokens_;
   std::map<TokenId, std::string> added_texts_;
+  std::set<TokenId> special_ids_;
   std::vector<Normalizer> normalizers_;
   std::vector<Splitter> splitters_;
   std::vector<TokenId> start_ids_;

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "importers/readers/readers.h"
@@ -34,24 +33,6 @@ constexpr std::string_view kEasilyMisspelt =
     "attn_implementation use_liger_kernel deepspeed torch_dtype quantization_bit finetuning_type load_in_4bit "
     "bf16 fp16 fsdp optim";
 
-// Two letters that swap places count as one edit.
-size_t edits_between(std::string_view from, std::string_view to) {
-  std::vector<size_t> two_back(to.size() + 1);
-  std::vector<size_t> last(to.size() + 1);
-  std::iota(last.begin(), last.end(), 0);
-  for (size_t row = 1; row <= from.size(); ++row) {
-    std::vector<size_t> edits(to.size() + 1, row);
-    for (size_t column = 1; column <= to.size(); ++column) {
-      const size_t replacing = last[column - 1] + (from[row - 1] == to[column - 1] ? 0 : 1);
-      edits[column] = std::min({replacing, last[column] + 1, edits[column - 1] + 1});
-      if (row > 1 && column > 1 && from[row - 1] == to[column - 2] && from[row - 2] == to[column - 1])
-        edits[column] = std::min(edits[column], two_back[column - 2] + 1);
-    }
-    two_back = std::exchange(last, std::move(edits));
-  }
-  return last.back();
-}
-
 }  // namespace
 
 std::string intended_option(std::string_view spelling) {
@@ -65,7 +46,7 @@ std::string intended_option(std::string_view spelling) {
     // One slip in nine letters, and at most two.
     const size_t allowed = std::min<size_t>(2, letters.size() / 9);
     const bool lacks_its_ending = allowed == 2 && letters.starts_with(typed) && typed.size() + 3 >= letters.size();
-    if (lacks_its_ending || edits_between(typed, letters) <= allowed) return std::string(option);
+    if (lacks_its_ending || edit_distance(typed, letters) <= allowed) return std::string(option);
   }
   return "";
 }

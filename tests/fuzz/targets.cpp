@@ -3,6 +3,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
+#include "../helpers/scratch_folder.h"
 #include "app/report/capacity/request.h"
 #include "data/chat/conversation.h"
 #include "data/jinja/template.h"
@@ -75,7 +76,7 @@ void read_tokenizer(const std::string& bytes) {
 }
 
 void read_data(const std::string& bytes) {
-  static RecordEncoder encoder(1000, "chatml", 0, [] { return environment_variable("FUZZ_MODEL").value_or(""); });
+  static RecordEncoder encoder({1000, "zephyr-tools"}, [] { return environment_variable("FUZZ_MODEL").value_or(""); });
   RecordReader reader(saved_as(bytes.starts_with('T') ? "data.txt" : "data.json", bytes));
   while (const std::optional<Record> record = reader.next()) {
     if (reader.is_plain_text()) {

@@ -49,9 +49,12 @@ void prepare(const fs::path& folder, const fs::path& data_file, const Json& opti
                             .packs = options.value("packs", false),
                             .chat_template = options.value("chat_template", ""),
                             .unix_time = options.value("unix_time", 0),
+                            .overlong = options.contains("overlong") ? std::optional(parse_name<Overlong>(
+                                                                           options.value("overlong", ""), "overlong"))
+                                                                     : std::nullopt,
+                            .learns_base_stop = options.value("learns_base_stop", false),
                             .threads = options.value("threads", 0)};
-  const ScratchFolder scratch;
-  const PreparedData data(request, {.folder = folder}, model, scratch.path());
+  const PreparedData data(request, {.folder = folder}, model);
   if (options.contains("output")) data.write_chat_files(options.value("output", ""));
   if (options.value("shows", false)) std::cerr << data.show_sample();
   if (options.value("quiet", false)) {
@@ -59,6 +62,7 @@ void prepare(const fs::path& folder, const fs::path& data_file, const Json& opti
                       {"assumption", data.seq_len_assumption()},
                       {"sequences", data.train().sequences},
                       {"tokens", data.train().tokens},
+                      {"counts", Json::parse(data.counts_to_json().dump())},
                       {"fingerprint", data.train().fingerprint}}
               << '\n';
     return;

@@ -17,9 +17,10 @@ class Data : public testing::Test {
  protected:
   DatasetSummary encode(const std::string& text, int64_t most_tokens = 100, bool packs = false) {
     write_file_atomically(folder.path() / "data.json", text);
-    RecordEncoder encoder(50, "", 0, []() -> fs::path { throw std::logic_error("ids need no tokenizer"); });
+    RecordEncoder encoder({50}, []() -> fs::path { throw std::logic_error("ids need no tokenizer"); });
     TokenFileWriter writer(tokens);
-    DatasetSummary summary = write_samples(folder.path() / "data.json", encoder, {most_tokens}, 3, writer);
+    DatasetSummary summary = write_samples(folder.path() / "data.json", encoder,
+                                           {.most_tokens = most_tokens, .overlong = Overlong::cut}, 3, writer);
     std::vector<uint32_t> alone(writer.samples().size());
     std::iota(alone.begin(), alone.end(), 0U);
     writer.finish(packs ? pack_samples(writer.samples(), most_tokens) : alone);

@@ -5,6 +5,7 @@
 #include <random>
 #include <string>
 
+#include "../helpers/scratch_folder.h"
 #include "models/source.h"
 #include "planner/stacks/stacks.h"
 #include "support/errors.h"

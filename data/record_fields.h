@@ -1,0 +1,18 @@
+// The fields beside a record's text. One that would change what is learnt is used or refused, and plain metadata is
+// ignored. Each function throws InputError, which names the field.
+#pragma once
+
+#include <optional>
+
+#include "support/json.h"
+
+namespace headroom {
+
+// Whether a record or a message is marked to be learnt, by `train`, `loss`, `weight` and their like. Empty if unmarked.
+std::optional<bool> read_learning_mark(const JsonFields& fields);
+
+enum class RecordForm : uint8_t { ids, messages, alpaca, text };
+void check_record_fields(const JsonFields& record, RecordForm form);
+void check_message_fields(const JsonFields& message, bool is_answer);
+
+}  // namespace headroom
