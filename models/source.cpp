@@ -39,7 +39,7 @@ void fetch_weights(HubRepository& repository) {
 
 }  // namespace
 
-ModelSource find_model(const std::string& name) {
+ModelSource find_model(const std::string& name, const std::string& hub_commit) {
   std::error_code ignored;
   const fs::path config = fs::is_directory(name, ignored) ? fs::path(name) / "config.json" : fs::path(name);
   if (fs::exists(config, ignored)) {
@@ -59,7 +59,7 @@ ModelSource find_model(const std::string& name) {
                                  nearest.empty() ? "; `headroom models` lists the presets" : nearest));
   }
   try {
-    return hub_source(name, name);
+    return hub_source(name, name, hub_commit);
   } catch (const InputError& error) {
     throw InputError(fmt::format("--model: '{}' is not a path here, so it was taken for a Hub id: {}{}", name,
                                  error.what(), suggest_preset(name)));
@@ -75,8 +75,10 @@ ModelSource preset_source(const EmbeddedFile& preset) {
           .hub_repository = JsonFields(config, name).text("_name_or_path")};
 }
 
-ModelSource hub_source(const std::string& name, const std::string& repository) {
-  ModelSource source = from_config_file(name, HubRepository(repository).fetch("config.json"));
+ModelSource hub_source(const std::string& name, const std::string& repository, const std::string& commit) {
+  const fs::path config = HubRepository(repository, /*newest=*/false, commit).fetch("config.json");
+  ModelSource source = from_config_file(name, config);
+  source.hub_commit = config.parent_path().filename();
   source.hub_repository = repository;
   return source;
 }
@@ -90,9 +92,37 @@ Model describe_model(const ModelSource& source) {
   });
 }
 
+bool untie_stored_head(ModelSource& source, const Model& model, bool compares_all) {
+  const fs::path file = source.config_origin;
+  try {
+    if (file.filename() != "config.json" ||
+        !stores_tied_weights_apart(model, fs::absolute(file).parent_path(), compares_all))
+      return false;
+  } catch (const InputError&) {
+    return false;  // Weights that cannot be read are no obstacle to planning, and `train` names the damage.
+  }
+  Json config = parse_json(source.config_text, source.config_origin);
+  config["tie_word_embeddings"] = false;
+  source.config_text = config.dump(2);
+  return true;
+}
+
+PublicName public_name_of(const ModelSource& source) {
+  if (!source.hub_repository.empty()) return {source.hub_repository, source.hub_commit};
+  // A folder in the Hub's cache is models--OWNER--NAME/snapshots/COMMIT.
+  const fs::path folder = (source.folder / "").lexically_normal().parent_path();
+  const std::string repository = folder.parent_path().parent_path().filename();
+  if (constexpr std::string_view kPrefix = "models--";
+      folder.parent_path().filename() == "snapshots" && repository.starts_with(kPrefix))
+    return {replace_all(repository.substr(kPrefix.size()), "--", "/"), folder.filename()};
+  const fs::path typed = fs::path(source.name).lexically_normal();
+  const bool is_below_here = typed.is_relative() && !typed.string().starts_with('.') && fs::is_directory(typed);
+  return {is_below_here ? typed.string() : folder.filename().string()};
+}
+
 fs::path fetch_model_files(const ModelSource& source, WantedFiles wanted) {
   if (source.hub_repository.empty()) return source.folder;
-  HubRepository repository(source.hub_repository, wanted.newest);
+  HubRepository repository(source.hub_repository, wanted.newest, wanted.newest ? "" : source.hub_commit);
   const fs::path config = repository.fetch("config.json");
   if (wanted.tokenizer) repository.fetch_if_present("tokenizer.json");
   if (wanted.companions && !hub_is_offline()) {

@@ -17,16 +17,29 @@ struct ModelSource {
   std::string config_origin;
   std::string hub_repository;  // empty for a local model
   fs::path folder;             // of a local model
+  std::string hub_commit;      // of config.json, and so of every other file; empty for a preset
 };
 
 // A path that exists wins over a preset, and a preset over the Hub. Only a Hub id may need the network.
-ModelSource find_model(const std::string& name);
+// `hub_commit` holds a Hub model to the commit that a run began with.
+ModelSource find_model(const std::string& name, const std::string& hub_commit = "");
 Model describe_model(const ModelSource& source);
+
+// Where the config says that the head is tied but the weights beside it hold another, this changes the config to say
+// untied, as transformers does, and returns true. See stores_tied_weights_apart for `compares_all`.
+bool untie_stored_head(ModelSource& source, const Model& model, bool compares_all);
+
+// How a model is named in files that leave this machine.
+struct PublicName {
+  std::string name;      // a Hub id, or else a name with no part of an absolute path
+  std::string revision;  // the Hub's commit, if known
+};
+PublicName public_name_of(const ModelSource& source);
 
 // A preset holds only a model's shapes. To train it, its repository's own config.json is needed.
 std::span<const EmbeddedFile> model_presets();
 ModelSource preset_source(const EmbeddedFile& preset);
-ModelSource hub_source(const std::string& name, const std::string& repository);
+ModelSource hub_source(const std::string& name, const std::string& repository, const std::string& commit = "");
 
 // The folder that holds the model's files, after fetching whichever of the wanted ones it has.
 struct WantedFiles {

@@ -17,15 +17,13 @@ namespace headroom {
 namespace {
 
 Timings measure(const Cluster& cluster, const CalibrationRequest& request) {
-  const fs::path runtime = find_runtime();
-  const ScratchFolder run_folder;
-  write_calibration_request(run_folder.path(), request);
+  find_runtime();
   fmt::print(stderr, "Measuring {} x {}. Other work on this machine will make it seem slower.\n", request.ranks,
              cluster.gpu.name);
-  run_processes(runtime, run_folder.path(), cluster, spaced_ranks(cluster, request.ranks));
   std::vector<std::vector<Timings>> by_rank;
-  by_rank.reserve(static_cast<size_t>(request.ranks));
-  for (int64_t rank = 0; rank < request.ranks; ++rank) by_rank.push_back(read_timings(run_folder.path(), rank));
+  std::ranges::transform(run_processes(RankTask::calibrate, encode_calibration_request(request), cluster,
+                                       spaced_ranks(cluster, request.ranks)),
+                         std::back_inserter(by_rank), decode_timings);
   return typical_timings(choose_probes(request), by_rank);
 }
 

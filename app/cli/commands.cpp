@@ -1,9 +1,12 @@
 #include "app/cli/commands.h"
 
+#include <csignal>
 #include <cstdio>
 #include <exception>
+#include <nlohmann/json.hpp>
 
 #include "app/cli/printing.h"
+#include "app/question/stored_run.h"
 #include "app/question/training_flags.h"
 #include "app/report/job/job_files.h"
 #include "app/report/output_file.h"
@@ -24,35 +27,58 @@ int run_fit(const Flags& flags, const Words& words) {
   return print_comparison(answer, other, *flags.compare, flags.json);
 }
 
-// A flag given twice takes its last value, so the user's own win.
-Flags with_words_before(const Words& added, Words words, const std::string& origin) {
-  words.insert(std::next(words.begin()), added.begin(), added.end());
-  try {
-    return parse_flags(words).value_or(Flags());
-  } catch (const InputError& error) {
-    throw InputError(origin + ": " + error.what());
-  }
-}
-
-// Of a Trainer job's files, or else of a plan.
-Flags with_stored_training(const Flags& flags, const Words& words) {
-  if (flags.train.from.empty())
-    return flags.plan_file.empty() ? flags : with_words_before(stored_training_words(flags), words, flags.plan_file);
+Words carried_words(const Flags& flags) {
   std::set<std::string> given = flags.given;
   for (const std::string& name : flags.train.without) given.insert("--without " + name);
   const setup::CarryOver carried = setup::carry_over({flags.train.from.begin(), flags.train.from.end()}, given);
   std::fputs(setup::format_carry_over(carried).c_str(), stderr);
   if (!carried.stops.empty()) throw InputError("--from: nothing was started, since the result would differ as above");
-  return with_words_before(carried.words(), words, "--from");
+  return carried.words();
 }
 
-int start_training(const Flags& flags, const Words& words, Launcher* joined) {
-  if (joined != nullptr) return run_train(with_stored_training(flags, words), *joined);
-  if (lowercase(flags.hardware.device.value_or("")) != "dry") {
+// Puts before the user's words those of a Trainer job's files or of a plan, and before those the resumed run's own. A
+// flag given twice takes its last value, so the user's own win.
+Flags with_stored_training(const Flags& flags, Words words, const fs::path& resumed_plan = {}) {
+  const auto put_before = [&words](const Words& added, const std::string& origin) {
+    words.insert(std::next(words.begin()), added.begin(), added.end());
+    try {
+      return parse_flags(words).value_or(Flags());
+    } catch (const InputError& error) {
+      throw InputError(origin + ": " + error.what());
+    }
+  };
+  Flags merged = flags;
+  if (!flags.train.from.empty()) {
+    merged = put_before(carried_words(flags), "--from");
+  } else if (!flags.plan_file.empty()) {
+    const Json plan = read_json_file(flags.plan_file);
+    merged = put_before((resumed_plan.empty() ? stored_training_words : words_of_run)({plan, flags.plan_file}, flags),
+                        flags.plan_file);
+  }
+  if (resumed_plan.empty()) return merged;
+  const Json plan = read_json_file(resumed_plan);
+  const std::set<std::string> stated = merged.given;
+  merged = put_before(words_of_run({plan, resumed_plan.string()}, merged), resumed_plan.string());
+  merged.given = stated;
+  return merged;
+}
+
+int start_training(const Flags& flags, Words words, Launcher* joined) {
+  // The ranks inherit this, so none dies of a progress line that nobody reads.
+  std::signal(SIGPIPE, SIG_IGN);
+  if (joined == nullptr && lowercase(flags.hardware.device.value_or("")) != "dry") {
     if (const std::optional<RankEnvironment> environment = read_rank_environment()) become_rank(*environment, words);
   }
-  LocalLauncher launcher;
-  return run_train(with_stored_training(flags, words), launcher);
+  LocalLauncher local;
+  Launcher& launcher = joined != nullptr ? *joined : local;
+  Flags given = flags;
+  if (const std::string& output = flags.train.output; !output.empty() && launcher.is_restart(output)) {
+    words.emplace_back("--resume");
+    given.train.resumes = true;
+  }
+  const bool resumes = given.train.resumes && !given.train.output.empty();
+  const fs::path resumed_plan = resumes ? find_stored_plan(given.train.output) : fs::path();
+  return run_train(with_stored_training(given, words, resumed_plan), resumed_plan, launcher);
 }
 
 void check_outputs(const Flags& flags) {
@@ -106,9 +132,12 @@ int run(const Flags& flags, const Words& words, Launcher* joined) {
 }  // namespace
 
 int run_command(const Words& words, Launcher* joined) {
+  // A write past `ulimit -f` then fails with a message, instead of ending the process.
+  std::signal(SIGXFSZ, SIG_IGN);
   const std::optional<Flags> flags = parse_flags(words);
   const int status = flags ? run(*flags, words, joined) : kExitDone;
-  if (std::fflush(stdout) != 0) throw RunError("cannot write to standard output");
+  // A reader that has left, as `tee` does at Ctrl-C, changes nothing about what was done.
+  if (std::fflush(stdout) != 0 && errno != EPIPE) throw RunError("cannot write to standard output");
   return status;
 }
 

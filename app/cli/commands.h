@@ -11,7 +11,8 @@ int run_command(const std::vector<std::string>& words, Launcher* joined = nullpt
 
 int run_check(const Flags& flags, const std::vector<std::string>& words);
 int run_plan(const Flags& flags);
-int run_train(const Flags& flags, Launcher& launcher);
+// `resumed_plan` is that of the run that --resume goes on with, and is empty where there is none.
+int run_train(const Flags& flags, const fs::path& resumed_plan, Launcher& launcher);
 int run_report(const Flags& flags);
 int run_calibrate(const Flags& flags);
 int run_export(const Flags& flags);

@@ -5,10 +5,11 @@
 #include "app/cli/commands.h"
 #include "models/source.h"
 #include "planner/advice/answer_json.h"
+#include "run/checkpoints/base_model.h"
+#include "run/checkpoints/staged_run.h"
 #include "run/checkpoints/trained_state.h"
 #include "run/checkpoints/trainer_output.h"
 #include "run/launch/output_folder.h"
-#include "run/launch/resumption.h"
 
 namespace headroom {
 namespace {
@@ -49,28 +50,40 @@ int export_state(const Flags& flags, const TrainedState& state) {
         fmt::format("{}: is for LoRA, and this run tuned all weights", flags.model ? "--model" : "--merge"));
   OutputFolder::inspect(flags.train.output, /*resumes=*/false);
 
-  const std::string base_name = flags.model.value_or(state.adapter ? state.adapter->base_name : "");
-  const ModelSource source = find_model(fs::exists(state.folder / kConfigFile) ? state.folder.string() : base_name);
+  PublicName trained_on = state.adapter ? state.adapter->base : PublicName();
+  std::string base_name = flags.model.value_or(planned_model_in(state.folder));
+  if (base_name.empty()) base_name = trained_on.name;
+  // A finished adapter has no config.json of its own.
+  const bool has_config = fs::exists(state.folder / kConfigFile);
+  ModelSource source = find_model(has_config ? state.folder.string() : base_name, trained_on.revision);
+  if (!source.hub_repository.empty() && source.hub_commit.empty())
+    source = hub_source(source.name, source.hub_repository, trained_on.revision);
+  fs::path base_weights = flags.train.merges || flags.model ? find_base_weights(base_name, trained_on) : fs::path();
+  if (!has_config) untie_stored_head(source, describe_model(source), /*compares_all=*/true);
   const Model model = describe_model(source);
   const ModelFolder folder{flags.train.output, model, state.adapter ? std::optional(state.adapter->lora) : std::nullopt,
                            flags.train.merges, chosen_dtype(flags, source)};
-  fs::path base_weights;
-  if (folder.merges) {
-    base_weights = fetch_model_files(find_model(base_name), {.weights = true});
-    const std::string fingerprint = model_fingerprint(source.config_text, model, base_weights);
-    if (!state.base_fingerprint.empty() && fingerprint != state.base_fingerprint)
-      throw InputError(fmt::format("--model: '{}' is not the model that the adapter was trained on", base_name));
-  }
+  if (!base_weights.empty()) check_is_base(state.record.identity, source.config_text, model, base_weights);
+  if (trained_on.revision.empty() && (flags.model || fs::path(trained_on.name).is_absolute()))
+    trained_on =
+        public_name_of(flags.model ? find_model(base_name) : ModelSource{.name = base_name, .folder = base_name});
 
   const OutputFolder lock(flags.train.output, /*resumes=*/false);
-  folder.stage(source.config_text, base_name, state.folder);
+  folder.stage(source.config_text, trained_on, state.folder);
   state.write_weights(folder.trained_part(), folder.trained_folder());
-  const std::string outcome = folder.publish(base_weights);
+  // The base has been checked already, so that a wrong one leaves nothing behind.
+  folder.publish([&base_weights] { return base_weights; }, {}, /*leaves_record=*/false);
+  const std::string outcome =
+      state.record.progress.trend.has_diverged
+          ? fmt::format("The weights are in {}, but the run had diverged, so they are unlikely to be of use.",
+                        flags.train.output)
+          : folder.describe();
   return print_outcome(flags,
                        {{"kind", folder.holds_whole_model() ? "model" : "adapter"},
                         {"folder", flags.train.output},
                         {"written", true},
-                        {"from", state.folder.string()}},
+                        {"from", state.folder.string()},
+                        {"diverged", state.record.progress.trend.has_diverged}},
                        fmt::format("{} It is of {}, from {}.", outcome, state.description, state.folder.string()));
 }
 

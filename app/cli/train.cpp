@@ -5,17 +5,21 @@
 
 #include "app/cli/commands.h"
 #include "app/cli/printing.h"
+#include "app/cli/trained_run.h"
+#include "app/question/stored_run.h"
 #include "app/question/training_flags.h"
 #include "app/report/job/job_files.h"
 #include "models/hub/repository.h"
 #include "models/weights/checkpoint.h"
-#include "planner/advice/answer_json.h"
 #include "planner/advice/text.h"
 #include "planner/job/plan_file.h"
+#include "run/checkpoints/base_model.h"
+#include "run/checkpoints/staged_run.h"
 #include "run/launch/output_folder.h"
 #include "run/launch/resumption.h"
 #include "run/launch/run_summary.h"
 #include "support/checksum.h"
+#include "support/console.h"
 #include "support/errors.h"
 #include "support/units.h"
 
@@ -51,7 +55,7 @@ void take_least_hardware(Cluster& cluster, Launcher& launcher) {
 
 // Empty unless the cache has all of them.
 fs::path cached_weights_folder(const ModelSource& source) {
-  HubRepository repository(source.hub_repository);
+  HubRepository repository(source.hub_repository, /*newest=*/false, source.hub_commit);
   const auto is_cached = [&repository](const std::string& file) { return repository.is_cached(file); };
   if (is_cached(kSingleWeightsFile)) return repository.fetch(kSingleWeightsFile).parent_path();
   if (!is_cached(kWeightsIndexFile)) return {};
@@ -74,22 +78,52 @@ std::string check_weights_at_hand(const ModelSource& source, const Model& model)
   return "The weights are whole, and match config.json.";
 }
 
+bool all_agree(Launcher& launcher, bool own) {
+  const std::vector<std::string> all = launcher.exchange(own ? "yes" : "");
+  return std::ranges::count(all, "yes") == std::ssize(all);
+}
+
+// A resumed run keeps its sharding, offload and devices, and so its very bits, unless the flags say how to place it or
+// the machine cannot hold that plan.
+Question question_of(const Flags& flags, const fs::path& resumed_plan, Launcher& launcher) {
+  const auto places = [](const std::string& flag) {
+    return is_among(flag,
+                    "--plan --sharding --offload --checkpointing --attention --loss --micro-batch --grad-accum --tp "
+                    "--pp --stage-layers --set --allow");
+  };
+  if (resumed_plan.empty() || std::ranges::any_of(flags.given, places)) return resolve_question(flags);
+  std::optional<Question> as_before;
+  try {
+    const Json plan = read_json_file(resumed_plan);
+    const StoredPlan stored = read_plan({plan, resumed_plan.string()});
+    Flags planned = flags;
+    planned.plan_file = resumed_plan;
+    as_before = resolve_question(planned);
+    const Cluster& cluster = as_before->job.cluster;
+    if (cluster.gpus != stored.gpus || cluster.device != stored.device ||
+        !ask(*as_before, /*searches=*/false).prediction.can_run())
+      as_before.reset();
+  } catch (const InputError&) {
+    as_before.reset();
+  }
+  return all_agree(launcher, as_before.has_value()) && as_before ? *as_before : resolve_question(flags);
+}
+
 class Training {
  public:
-  Training(const Flags& flags, Launcher& launcher)
-      : flags_(with_launched_shape(flags, launcher)),
+  Training(Flags flags, fs::path resumed_plan, std::optional<Checkpoint> newest, Launcher& launcher)
+      : flags_(std::move(flags)),
         train_(flags_.train),
+        resumed_plan_(std::move(resumed_plan)),
+        newest_(std::move(newest)),
         launcher_(launcher),
-        question_(resolve_question(flags_)),
+        question_(question_of(flags_, resumed_plan_, launcher)),
         is_dry_(question_.job.cluster.device == DeviceKind::dry) {}
 
   int run() {
     check_flags();
-    spec_.hang_seconds = parse_duration_seconds(train_.hang_timeout, "--hang-timeout");
-    launcher_.set_hang_timeout(spec_.hang_seconds);
-    if (is_finished()) return report_nothing_to_do();
     take_least_hardware(question_.job.cluster, launcher_);
-    // Data smaller than the default batch lowers it, which matters to an optimizer that cannot accumulate.
+    // Little data lowers the default batch, which matters to an optimizer that cannot accumulate.
     if (question_.job.workload.seq_len > 0 && !train_.data.empty() && !forbids_accumulation(question_.choices)) {
       if (const Answer early = ask(question_, true); is_refused(early)) return refuse(early);
     }
@@ -99,14 +133,30 @@ class Training {
 
     Answer answer = ask(question_, true);
     if (is_refused(answer)) return refuse(answer);
+    if (data_ && answer.job.workload.seq_len < data_->seq_len()) {
+      question_.job.workload.seq_len = answer.job.workload.seq_len;  // --allow seq-len has shortened it.
+      read_data();
+    }
     write_spec(answer);
-    fmt::print(stderr, "{}\n", format_answer(answer, /*uses_colour=*/false));
-    return is_dry_ || !data_ ? rehearse(answer) : train(answer, *data_);
+    note(format_answer(answer, /*uses_colour=*/false));
+    if (is_dry_ || !data_) return rehearse(answer);
+
+    const PreparedData& data = *data_;
+    if (answer.job.cluster.device == DeviceKind::cuda) launcher_.try_devices(spec_);
+    const fs::path weights = find_weights();
+    if (!question_.source.hub_repository.empty() && !weights.empty() &&
+        take_stored_head(question_, /*compares_all=*/true)) {
+      answer = ask(question_, true);
+      if (is_refused(answer)) return refuse(answer);
+      write_spec(answer);
+      note(format_answer(answer, /*uses_colour=*/false));
+    }
+    spec_.paths.weights = weights;
+    return train(answer, data);
   }
 
  private:
   void check_flags() const {
-    check_training_flags(train_);
     if (train_.merges && (question_.choices.tuning == Tuning::full || train_.from_scratch) &&
         !question_.allowed[AllowedChange::tuning])
       throw InputError("--merge needs --tuning lora, and weights to merge into");
@@ -116,19 +166,6 @@ class Training {
     if (is_dry_) return;
     if (train_.data.empty()) throw InputError("--data is required: Alpaca records, conversations, text or input_ids");
     if (train_.output.empty() && !flags_.no_save) throw InputError("--output is required, unless --no-save is given");
-  }
-
-  bool is_finished() {
-    const bool is_so = launcher_.is_rank_zero() && !train_.output.empty() &&
-                       OutputFolder::inspect(train_.output, train_.resumes) == OutputFolder::State::finished;
-    return !launcher_.exchange(is_so ? "finished" : "").front().empty();
-  }
-
-  int report_nothing_to_do() const {
-    fmt::print("{}", flags_.json
-                         ? format_json({{"schema", kJsonSchema}, {"stack", "native"}, {"steps", 0}, {"finished", true}})
-                         : fmt::format("The run in {} has finished, so there is nothing to do.\n", train_.output));
-    return kExitDone;
   }
 
   bool is_refused(const Answer& answer) const {
@@ -143,7 +180,9 @@ class Training {
   // A preset holds only shapes.
   void take_repository_config() {
     if (is_dry_ || train_.from_scratch || question_.source.hub_repository.empty()) return;
-    rank_zero_first([this] { question_.source = hub_source(question_.source.name, question_.source.hub_repository); });
+    rank_zero_first([this] {
+      question_.source = hub_source(question_.source.name, question_.source.hub_repository, flags_.hub_commit);
+    });
     question_.job.model = std::make_shared<Model>(describe_model(question_.source));
     if (!question_.job.model->why_not_native.empty()) throw InputError(question_.job.model->why_not_native);
   }
@@ -156,16 +195,16 @@ class Training {
   }
 
   void read_data() {
-    const int64_t started = train_.resumes && !train_.output.empty()
-                                ? first_start_of(fs::path(train_.output) / "checkpoints")
-                                : static_cast<int64_t>(unix_seconds());
-    const int64_t agreed = std::stoll(launcher_.exchange(std::to_string(started)).front());
-    data_.emplace(prepare_data(train_, question_, run_folder_.path(), agreed));
+    request_ = data_request(train_, question_);
+    request_.unix_time = std::stoll(launcher_.exchange(std::to_string(std::llround(unix_seconds()))).front());
+    if (newest_) ask_as_before(newest_->manifest.identity, request_);
+    data_.emplace(prepare_data(request_, question_));
   }
 
   void write_spec(Answer& answer) {
     const Job& job = spec_.job = answer.job;
     spec_.strategy = answer.prediction.strategy;
+    spec_.hang_seconds = parse_duration_seconds(train_.hang_timeout, "--hang-timeout");
     spec_.model_config = question_.source.config_text;
     spec_.allocator_limit_bytes =
         std::max<int64_t>(0, job.cluster.gpu.capacity_bytes - answer.prediction.gpu.overhead_bytes);
@@ -174,6 +213,7 @@ class Training {
     if (!data_) return;
     const PreparedFile& file = data_->train();
     spec_.paths = {.train_tokens = file.path, .eval_tokens = data_->eval().path};
+    if (!data_->eval().path.empty()) spec_.eval_fingerprint = fmt::format("{:016x}", data_->eval().fingerprint);
     spec_.hyperparameters = resolve_hyperparameters(train_, file.sequences, answer);
     if (!train_.lr) answer.assumptions.push_back(fmt::format("--lr {}", spec_.hyperparameters.lr));
     answer.whole_job = whole_job_of(answer, spec_.hyperparameters.steps, ceil_div(file.tokens, file.sequences));
@@ -181,7 +221,7 @@ class Training {
 
   // The check before queueing. It writes nothing, and fetches no weights.
   int rehearse(const Answer& answer) {
-    if (data_) fmt::print(stderr, "{}\n", data_->show_sample());
+    if (data_) note(data_->show_sample());
     RunSummary summary;
     if (!train_.from_scratch) summary.outcome = check_weights_at_hand(question_.source, *answer.job.model);
     if (!train_.output.empty() && answer.job.workload.saves) {
@@ -190,18 +230,19 @@ class Training {
                       format_bytes(check_disk_space(train_.output, spec_)));
     }
     spec_.hyperparameters.steps = 0;
-    summary.ranks = launcher_.run(run_folder_.path(), spec_);
+    summary.ranks = launcher_.run(spec_);
     summary.measured = combine_reports(summary.ranks, answer.job.cluster);
     return print_summary(answer, summary);
   }
 
-  void find_weights() {
-    if (train_.from_scratch) return;
-    rank_zero_first([this] {
-      spec_.paths.weights =
-          fetch_model_files(question_.source, {.companions = spec_.job.workload.saves, .weights = true});
+  fs::path find_weights() {
+    fs::path folder;
+    if (train_.from_scratch) return folder;
+    rank_zero_first([&] {
+      folder = fetch_model_files(question_.source, {.companions = spec_.job.workload.saves, .weights = true});
     });
-    locate_parameters(*spec_.job.model, spec_.paths.weights);
+    locate_parameters(*spec_.job.model, folder);
+    return folder;
   }
 
   void check_ranks_agree(const Answer& answer) {
@@ -215,58 +256,86 @@ class Training {
       throw InputError("the ranks have different hardware, and came to different plans; give them one with --plan");
   }
 
+  // Only rank 0 writes the identity down, so only it reads whole files for it.
+  void hash_inputs() {
+    if (fs::is_regular_file(train_.data)) spec_.identity[kDataFileKey] = checksum_of_file(train_.data);
+    if (spec_.paths.weights.empty()) return;
+    spec_.weights_stamps = file_stamps(*spec_.job.model, spec_.paths.weights);
+    if (spec_.strategy.tuning != Tuning::full)
+      spec_.identity[kBaseWeightsKey] = checksum_of_weights(*spec_.job.model, spec_.paths.weights);
+  }
+
+  std::vector<std::string> name_changes(const std::string& plan_text) const {
+    if (resumed_plan_.empty()) return {};
+    const Json before = read_json_file(resumed_plan_);
+    const Json after = parse_json(plan_text, kPlanFile);
+    std::vector<std::string> changes;
+    for (const ChangedFlag& change :
+         changed_flags_between(flags_of_plan({before, resumed_plan_.string()}), flags_of_plan({after, kPlanFile})))
+      note("Changed from the run so far: " + changes.emplace_back(change.describe()));
+    return changes;
+  }
+
   int train(const Answer& answer, const PreparedData& data) {
     const Job& job = answer.job;
-    if (job.cluster.device == DeviceKind::cuda) launcher_.try_devices(run_folder_.path(), spec_);
-    find_weights();
-    spec_.identity = identity_of(spec_, fmt::format("{:016x}", data.train().fingerprint), data.unix_time());
+    spec_.identity = identity_of(spec_, data, request_, question_.source);
     check_ranks_agree(answer);
 
+    RunSummary summary;
     std::optional<OutputFolder> output;
     if (!train_.output.empty()) spec_.paths = OutputFolder::paths_in(train_.output, spec_);
     if (!train_.output.empty() && launcher_.is_rank_zero()) {
       output.emplace(train_.output, train_.resumes);
+      hash_inputs();
       check_can_resume(spec_);
-      output->prepare(spec_, format_plan_with(answer, train_));
-      if (job.workload.saves) stage_model(data);
+      const std::string plan_text = format_plan_with(answer, train_);
+      summary.changes = name_changes(plan_text);
+      launcher_.note_begun(train_.output);
+      output->prepare(spec_, plan_text, format_json(data.counts_to_json()));
+      if (job.workload.saves) stage_model(data, plan_text);
     }
     launcher_.exchange("");
     if (!spec_.paths.saved_weights.empty() && !fs::exists(spec_.paths.saved_weights))
       throw InputError(fmt::format("--output: '{}' must be on a file system that all nodes share", train_.output));
 
-    RunSummary summary{.ranks = run_ranks()};
+    summary.ranks = run_ranks();
     summary.measured = combine_reports(summary.ranks, job.cluster);
-    summary.steps = summary.measured.finished_steps;
+    if (!summary.measured.failure.empty()) throw RunError(summary.measured.failure);
+    summary.steps = summary.measured.progress.step;
     summary.is_finished = summary.steps == spec_.hyperparameters.steps;
+    summary.checkpoints = spec_.paths.checkpoints;
     if (!summary.is_finished) {
       summary.outcome =
           fmt::format("Stopped after update {} of {}, with a checkpoint. Run it again with --resume to go on.",
                       summary.steps, spec_.hyperparameters.steps);
     } else if (output && job.workload.saves) {
-      summary.outcome = model_folder_of(train_.output, spec_).publish(spec_.paths.weights);
+      ignore_time_warning();
+      const StagedRun staged(train_.output);
+      staged.finish(spec_.paths.weights);
+      summary.outcome = staged.folder().describe();
     }
     return print_summary(answer, summary);
   }
 
   std::vector<RankReport> run_ranks() {
     try {
-      return launcher_.run(run_folder_.path(), spec_);
+      return launcher_.run(spec_);
     } catch (const RunError& error) {
       throw RunError(with_resume_hint(error.what(), spec_.paths.checkpoints));
     }
   }
 
-  void stage_model(const PreparedData& data) const {
+  void stage_model(const PreparedData& data, const std::string& plan_text) const {
     const ModelSource& source = question_.source;
     const fs::path companions = spec_.paths.weights.empty() ? data.tokenizer_folder() : spec_.paths.weights;
     model_folder_of(train_.output, spec_)
-        .stage(spec_.model_config,
-               source.hub_repository.empty() ? fs::absolute(source.folder).string() : source.hub_repository,
-               companions.empty() ? source.folder : companions);
+        .stage(spec_.model_config, public_name_of(source), companions.empty() ? source.folder : companions);
+    write_file_atomically(spec_.paths.companions / kPlanFile, plan_text);
     data.write_chat_files(spec_.paths.companions);
   }
 
-  int print_summary(const Answer& answer, const RunSummary& summary) const {
+  int print_summary(const Answer& answer, RunSummary summary) const {
+    if (data_) summary.data_counts = data_->counts_to_json().dump();
     fmt::print("{}", flags_.json ? format_json(summary_to_json(answer, summary)) : format_summary(answer, summary));
     if (launcher_.is_rank_zero())
       report::write_job_files(flags_.report.job_files, answer, spec_.paths.metrics, summary_to_json(answer, summary));
@@ -275,17 +344,33 @@ class Training {
 
   const Flags flags_;
   const TrainFlags& train_;
+  const fs::path resumed_plan_;
+  const std::optional<Checkpoint> newest_;  // of the run that is resumed
   Launcher& launcher_;
   const double deadline_unix_seconds_ = deadline_of(train_.time_limit);
   Question question_;
   bool is_dry_;
-  ScratchFolder run_folder_;
+  DataRequest request_;
   std::optional<PreparedData> data_;
   RunSpec spec_;
 };
 
 }  // namespace
 
-int run_train(const Flags& flags, Launcher& launcher) { return Training(flags, launcher).run(); }
+int run_train(const Flags& flags, const fs::path& resumed_plan, Launcher& launcher) {
+  const TrainFlags& train = flags.train;
+  check_training_flags(train);
+  launcher.set_hang_timeout(parse_duration_seconds(train.hang_timeout, "--hang-timeout"));
+  const bool has_concluded =
+      launcher.is_rank_zero() && !train.output.empty() && conclude_trained_run(flags, resumed_plan);
+  if (!launcher.exchange(has_concluded ? "concluded" : "").front().empty()) return kExitDone;
+
+  Flags launched = with_launched_shape(flags, launcher);
+  std::optional<Checkpoint> newest;
+  if (train.resumes && !train.output.empty()) newest = newest_readable(fs::path(train.output) / "checkpoints");
+  if (newest && newest->manifest.identity.contains(kBaseCommitKey))
+    launched.hub_commit = newest->manifest.identity.at(kBaseCommitKey);
+  return Training(std::move(launched), resumed_plan, std::move(newest), launcher).run();
+}
 
 }  // namespace headroom

@@ -93,6 +93,7 @@ struct Flags {
   std::optional<std::string> model;
   std::optional<int64_t> seq_len;
   std::optional<int64_t> global_batch;
+  std::string hub_commit;  // No flag sets this. It holds a resumed run to the commit that it began with.
   std::string plan_file;
   std::string out_file;
   std::string emit_folder;

@@ -196,6 +196,13 @@ void imply_global_batch(Question& question, bool searches) {
 
 }  // namespace
 
+bool take_stored_head(Question& question, bool compares_all) {
+  if (!untie_stored_head(question.source, *question.job.model, compares_all)) return false;
+  question.job.model = std::make_shared<Model>(describe_model(question.source));
+  question.assumptions.emplace_back("The head is untied, whatever config.json says, since the weights hold one of its own");
+  return true;
+}
+
 Question resolve_question(Flags flags) {
   const Flags given = flags;
   std::optional<StoredPlan> plan;
@@ -207,9 +214,10 @@ Question resolve_question(Flags flags) {
   if (!flags.model)
     throw InputError("--model is required: a preset from `headroom models`, a Hub id, a folder or a config.json");
 
-  Question question{.source = find_model(*flags.model)};
+  Question question{.source = find_model(*flags.model, flags.hub_commit)};
   Job& job = question.job;
   job.model = std::make_shared<Model>(describe_model(question.source));
+  if (!flags.train.from_scratch) take_stored_head(question, /*compares_all=*/flags.command == Command::train);
   job.cluster = resolve_cluster(flags.hardware, flags.command == Command::train, question.assumptions);
   if (plan) {
     check_plan_is_for(*job.model, *plan, flags.plan_file);

@@ -24,6 +24,9 @@ struct Question {
 
 Question resolve_question(Flags flags);
 
+// Unties the head if the weights that are at hand hold one of its own, and returns whether it did.
+bool take_stored_head(Question& question, bool compares_all);
+
 // Takes the global batch where none was given, and checks the sizes. `ask` begins with this.
 void complete_workload(Question& question, bool searches);
 

@@ -11,17 +11,18 @@
 namespace headroom {
 namespace {
 
+// A job that was written for Trainer counts on Trainer's rate.
+double learning_rate_of(const TrainFlags& flags, const Strategy& strategy) {
+  const TrainingDefaults& defaults = flags.from.empty() ? rules_of(strategy.stack).training_defaults : trainer_defaults;
+  return flags.lr.value_or(defaults.learning_rate(strategy, flags.from_scratch));
+}
+
+}  // namespace
+
 std::string absolute_if_file(const std::string& name) {
   return fs::exists(name) ? fs::absolute(name).lexically_normal().string() : name;
 }
 
-// A job that was written for Trainer counts on Trainer's rate.
-double learning_rate_of(const TrainFlags& flags, const Strategy& strategy) {
-  const TrainingDefaults& defaults = flags.from.empty() ? rules_of(strategy.stack).training_defaults : kTrainerDefaults;
-  return flags.lr.value_or(defaults.learning_rate(strategy, flags.from_scratch));
-}
-
-// Each key is its flag's name.
 OrderedJson training_to_json(const TrainFlags& flags) {
   const Hyperparameters& values = flags.hyperparameters;
   OrderedJson json = {{"data", absolute_if_file(flags.data)}};
@@ -54,8 +55,6 @@ OrderedJson training_to_json(const TrainFlags& flags) {
   return json;
 }
 
-}  // namespace
-
 void check_training_flags(const TrainFlags& flags) {
   if (!flags.eval_data.empty() && flags.eval_split > 0)
     throw InputError("--eval-split: give it or --eval-data, not both");
@@ -69,15 +68,16 @@ void check_training_flags(const TrainFlags& flags) {
 
 DataRequest data_request(const TrainFlags& flags, const Question& question) {
   const bool may_be_adapter = question.choices.tuning != Tuning::full || question.allowed[AllowedChange::tuning];
-  return {.train_file = flags.data,
-          .eval_file = flags.eval_data,
-          .eval_split = flags.eval_split,
-          .seed = flags.hyperparameters.seed,
-          .seq_len = question.job.workload.seq_len,
-          .packs = question.packs,
-          .chat_template = flags.chat_template,
-          .overlong = flags.overlong ? std::optional(parse_name<Overlong>(*flags.overlong, "--overlong")) : std::nullopt,
-          .learns_base_stop = may_be_adapter};
+  return {
+      .train_file = flags.data,
+      .eval_file = flags.eval_data,
+      .eval_split = flags.eval_split,
+      .seed = flags.hyperparameters.seed,
+      .seq_len = question.job.workload.seq_len,
+      .packs = question.packs,
+      .chat_template = flags.chat_template,
+      .overlong = flags.overlong ? std::optional(parse_name<Overlong>(*flags.overlong, "--overlong")) : std::nullopt,
+      .learns_base_stop = may_be_adapter};
 }
 
 PreparedData prepare_data(const DataRequest& request, Question& question) {
@@ -113,16 +113,15 @@ std::string format_plan_with(const Answer& answer, const TrainFlags& flags) {
   return format_json(plan);
 }
 
-std::vector<std::string> stored_training_words(const Flags& given) {
-  const Json plan = read_json_file(given.plan_file);
-  const JsonFields fields(plan, given.plan_file);
+std::vector<std::string> stored_training_words(const JsonFields& fields, const Flags& given) {
   if (!fields.has("training")) return {};
   const JsonFields training = fields.object("training");
   const bool has_own_evaluation = !given.train.eval_data.empty() || given.train.eval_split > 0;
   std::vector<std::string> words;
   for (const auto& [key, value] : fields.at("training").items()) {
     if (!is_among(key,
-                  "data eval_data eval_split eval_every chat_template overlong steps epochs lr lr_schedule warmup weight_decay "
+                  "data eval_data eval_split eval_every chat_template overlong steps epochs lr lr_schedule warmup "
+                  "weight_decay "
                   "adam_beta1 adam_beta2 adam_eps max_grad_norm loss_scale seed packing no_shuffle from_scratch merge "
                   "save_every "
                   "keep_checkpoints"))

@@ -17,9 +17,13 @@ PreparedData prepare_data(const DataRequest& request, Question& question);
 
 Hyperparameters resolve_hyperparameters(const TrainFlags& flags, int64_t sequences, const Answer& answer);
 
+std::string absolute_if_file(const std::string& name);
+// Each key is its flag's name.
+OrderedJson training_to_json(const TrainFlags& flags);
+
 // plan.json, with these flags in it.
 std::string format_plan_with(const Answer& answer, const TrainFlags& flags);
 // The flags that a plan.json keeps, as words to go before the user's own.
-std::vector<std::string> stored_training_words(const Flags& given);
+std::vector<std::string> stored_training_words(const JsonFields& fields, const Flags& given);
 
 }  // namespace headroom

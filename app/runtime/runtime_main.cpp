@@ -45,14 +45,15 @@ class JoinedLauncher final : public Launcher {
   bool is_rank_zero() const override { return environment_.rank == 0; }
   std::vector<std::string> exchange(const std::string& mine) override { return control_.exchange(mine); }
   void set_hang_timeout(double hang_seconds) override { watchdog_->set_hang_timeout(hang_seconds); }
+  bool is_restart(const std::string& output) const override { return control_.has_note("begun " + output); }
+  void note_begun(const std::string& output) const override { control_.leave_note("begun " + output); }
   void check_can_run() const override {}
 
-  std::vector<RankReport> run(const fs::path& run_folder, const RunSpec& spec) override {
+  std::vector<RankReport> run(const RunSpec& spec) override {
     dup2(real_stderr_, STDERR_FILENO);
     if (!spec.paths.checkpoints.empty()) take_stop_signals();
     {
       const std::scoped_lock lock(paths_mutex_);
-      run_folder_ = run_folder;
       checkpoints_ = spec.paths.checkpoints;
     }
     const RankReport own =
@@ -63,13 +64,11 @@ class JoinedLauncher final : public Launcher {
   }
 
  private:
-  void report_and_clean_up(const std::string& message) {
+  void report_to_all(const std::string& message) {
     const std::scoped_lock lock(paths_mutex_);
     dup2(real_stderr_, STDERR_FILENO);
     report_failure(RunError(with_resume_hint(message, checkpoints_)));
     control_.give_up(message);
-    std::error_code ignored;
-    fs::remove_all(run_folder_, ignored);
   }
 
   void find_shape() {
@@ -91,10 +90,9 @@ class JoinedLauncher final : public Launcher {
   Shape shape_;
   int real_stderr_ = dup(STDERR_FILENO);
   std::mutex paths_mutex_;
-  fs::path run_folder_;
   fs::path checkpoints_;
   FailureHandler on_failure_ =
-      ending_with(environment_.rank, [this](const std::string& message) { report_and_clean_up(message); });
+      ending_with(environment_.rank, [this](const std::string& message) { report_to_all(message); });
   std::unique_ptr<Watchdog> watchdog_;
 };
 
@@ -104,11 +102,13 @@ int runtime_main(int argc, const char* const* argv, StepObserver observer) {
   const std::vector<std::string> arguments(std::next(argv), std::next(argv, argc));
   try {
     if (!arguments.empty() && arguments.front() == kJoinOption) {
+      if (environment_variable("TORCHELASTIC_RUN_ID")) stop_when_orphaned();
       if (const std::optional<RankEnvironment> environment = read_rank_environment())
         return JoinedLauncher(*environment, std::move(observer))
             .run_train_command({std::next(arguments.begin()), arguments.end()});
-    } else if (arguments.size() == 2) {
-      return run_local_rank(arguments[0], static_cast<int>(std::strtol(arguments[1].c_str(), nullptr, 10)),
+    } else if (arguments.size() == 5) {
+      return run_local_rank({parse_name<RankTask>(arguments[0], "the task"), arguments[1], arguments[2], arguments[3],
+                             std::stoi(arguments[4])},
                             std::move(observer));
     }
   } catch (const std::exception& error) {

@@ -108,14 +108,15 @@ bool hub_is_offline() {
   return is_switched_on(environment_variable("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE");
 }
 
-HubRepository::HubRepository(std::string id, bool newest)
+HubRepository::HubRepository(std::string id, bool newest, std::string commit)
     : id_(std::move(id)),
       endpoint_(environment_variable("HF_ENDPOINT").value_or("https://huggingface.co")),
-      token_(find_token()) {
+      token_(find_token()),
+      commit_(std::move(commit)) {
   while (endpoint_.ends_with('/')) endpoint_.pop_back();
   folder_ = fs::absolute(setting_in("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE").value_or(hub_home() / "hub")) /
             ("models--" + std::string(id_).replace(id_.find('/'), 1, "--"));
-  if (!newest || hub_is_offline()) commit_ = read_line_if_present(folder_ / "refs" / "main");
+  if (commit_.empty() && (!newest || hub_is_offline())) commit_ = read_line_if_present(folder_ / "refs" / "main");
   if (!is_plain_name(commit_)) commit_.clear();
 }
 

@@ -17,10 +17,10 @@ inline constexpr const char* kChatTemplatesFolder = "additional_chat_templates";
 bool is_hub_id(std::string_view name);
 bool hub_is_offline();
 
-// All files come from one commit: the cached one, unless there is none or `newest` is set.
+// All files come from one commit: the one given, or else the cached one, unless there is none or `newest` is set.
 class HubRepository {
  public:
-  explicit HubRepository(std::string id, bool newest = false);
+  explicit HubRepository(std::string id, bool newest = false, std::string commit = "");
 
   const std::string& id() const { return id_; }
   fs::path fetch(const std::string& file);

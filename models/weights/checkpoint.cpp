@@ -22,6 +22,28 @@ const StoredTensor* find_tensor(const StoredTensors& tensors, const Model& model
   return nullptr;
 }
 
+bool has_all_weight_files(const fs::path& folder) {
+  const auto is_here = [&folder](const std::string& file) { return fs::exists(folder / file); };
+  return is_here(kSingleWeightsFile) ||
+         (is_here(kWeightsIndexFile) && std::ranges::all_of(shard_names(folder / kWeightsIndexFile), is_here));
+}
+
+bool differ(const StoredTensor& left, const StoredTensor& right, bool compares_all) {
+  if (!left.dtype() || !right.dtype()) return false;
+  if (left.shape != right.shape) return true;
+  const int64_t piece_elements = compares_all ? int64_t{1} << 20U : 1024;
+  const int64_t stride = compares_all ? piece_elements : std::max(piece_elements, left.elements() / 16);
+  std::array<std::vector<float>, 2> pieces;
+  for (int64_t first = 0; first < left.elements(); first += stride) {
+    for (std::vector<float>& piece : pieces)
+      piece.resize(static_cast<size_t>(std::min(piece_elements, left.elements() - first)));
+    read_elements(left, first, pieces[0]);
+    read_elements(right, first, pieces[1]);
+    if (pieces[0] != pieces[1]) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 StoredTensors read_weight_headers(const fs::path& folder) {
@@ -40,11 +62,23 @@ StoredTensors read_weight_headers(const fs::path& folder) {
                              : "to start from random weights, pass --from-scratch"));
 }
 
+bool stores_tied_weights_apart(const Model& model, const fs::path& folder, bool compares_all) {
+  for (const ParameterGroup& group : model.groups) {
+    for (const Parameter& parameter : group.parameters) {
+      if (parameter.tied_names.empty() || !has_all_weight_files(folder)) continue;
+      const StoredTensors tensors = read_weight_headers(folder);
+      const StoredTensor* const own = find_tensor(tensors, model, parameter);
+      for (const std::string& name : parameter.tied_names) {
+        const auto other = tensors.find(name);
+        if (other != tensors.end() && &other->second != own && differ(*own, other->second, compares_all)) return true;
+      }
+    }
+  }
+  return false;
+}
+
 int64_t count_stored_parameters(const fs::path& folder) {
-  const auto is_here = [&folder](const std::string& file) { return fs::exists(folder / file); };
-  if (!is_here(kSingleWeightsFile) &&
-      !(is_here(kWeightsIndexFile) && std::ranges::all_of(shard_names(folder / kWeightsIndexFile), is_here)))
-    return 0;
+  if (!has_all_weight_files(folder)) return 0;
   int64_t count = 0;
   for (const auto& [name, tensor] : read_weight_headers(folder)) {
     if (tensor.dtype()) count += tensor.elements();

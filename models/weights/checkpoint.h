@@ -19,6 +19,10 @@ StoredTensors read_weight_headers(const fs::path& folder);
 // Throws InputError for a parameter that is missing, misshapen or not floating-point.
 StoredTensors locate_parameters(const Model& model, const fs::path& folder, const char* only_file = nullptr);
 
+// Whether the folder stores a tied weight under both of its names, with values that differ. It compares either all
+// elements, or a sample that is quick to read.
+bool stores_tied_weights_apart(const Model& model, const fs::path& folder, bool compares_all);
+
 // From the headers; 0 where the folder lacks any of the files.
 int64_t count_stored_parameters(const fs::path& folder);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <numeric>
 
@@ -49,6 +50,13 @@ StoredTensor read_entry(const JsonFields& entry, const fs::path& file, int64_t d
       (dtype && tensor.elements() * bytes_of(*dtype) != range[1] - range[0]))
     entry.reject("shape", "does not match the bytes given to the tensor");
   return tensor;
+}
+
+// It is false for NaN too. The loop has no early exit, so that it vectorises.
+bool all_below(std::span<const float> values, float bound) {
+  int outside = 0;
+  for (const float value : values) outside |= static_cast<int>(!(std::abs(value) < bound));
+  return outside == 0;
 }
 
 void check_none_overlap(const StoredTensors& tensors) {
@@ -148,6 +156,13 @@ void read_elements(const StoredTensor& tensor, int64_t first_element, std::span<
 }
 
 void write_elements(const StoredTensor& tensor, int64_t first_element, std::span<const float> from) {
+  const bool is_fp16 = tensor.dtype() == DType::fp16;
+  if (!all_below(from, INFINITY))
+    throw RunError(
+        "the weights or the optimizer's state are no longer finite, so they were not saved; try a lower --lr");
+  // These are the smallest values that round to infinity.
+  if (tensor.dtype() != DType::fp32 && !all_below(from, is_fp16 ? 65520.0F : 0x1.FFp127F))
+    throw RunError(fmt::format("a weight is too large for {}, so the weights were not saved", tensor.dtype_name));
   const File file(tensor.file, File::Mode::write);
   if (tensor.dtype() == DType::fp32) {
     file.write_at(tensor.offset_bytes + (first_element * bytes_of(DType::fp32)), std::as_bytes(from));

@@ -35,7 +35,8 @@ struct TensorShape {
 // Writes the header and reserves the space of the tensors, for write_elements to fill.
 void create_safetensors(const fs::path& file, std::span<const TensorShape> tensors);
 
-// Both convert between fp32 and the stored type through a buffer of fixed size.
+// Both convert between fp32 and the stored type through a buffer of fixed size. Writing throws RunError for a value
+// that would be stored as NaN or infinity, so no model or checkpoint ever holds one.
 void read_elements(const StoredTensor& tensor, int64_t first_element, std::span<float> into);
 void write_elements(const StoredTensor& tensor, int64_t first_element, std::span<const float> from);
 

@@ -55,9 +55,6 @@ LayerProbe layer_probe(const LayerShape& shape, const CalibrationRequest& reques
           shape.is_for_products};
 }
 
-fs::path request_file(const fs::path& run_folder) { return run_folder / "calibration"; }
-fs::path timings_file(const fs::path& run_folder, int64_t rank) { return run_folder / fmt::format("timings-{}", rank); }
-
 }  // namespace
 
 const Block& LayerProbe::block() const { return *std::ranges::find(model.blocks, BlockRole::layer, &Block::role); }
@@ -119,17 +116,13 @@ Timings typical_timings(const Probes& probes, const std::vector<std::vector<Timi
   return typical;
 }
 
-void write_calibration_request(const fs::path& run_folder, const CalibrationRequest& request) {
-  write_file_atomically(
-      request_file(run_folder),
-      fmt::format("{} {} {} {} {} {} {}", HEADROOM_VERSION, name_of(request.device), request.compute_capability,
-                  request.ranks, request.threads, request.capacity_bytes, request.rounds));
+std::string encode_calibration_request(const CalibrationRequest& request) {
+  return fmt::format("{} {} {} {} {} {} {}", HEADROOM_VERSION, name_of(request.device), request.compute_capability,
+                     request.ranks, request.threads, request.capacity_bytes, request.rounds);
 }
 
-bool holds_calibration_request(const fs::path& run_folder) { return fs::exists(request_file(run_folder)); }
-
-CalibrationRequest read_calibration_request(const fs::path& run_folder) {
-  std::istringstream text(read_text_file(request_file(run_folder)));
+CalibrationRequest decode_calibration_request(const std::string& message) {
+  std::istringstream text(message);
   std::string version;
   std::string device;
   CalibrationRequest request;
@@ -140,16 +133,16 @@ CalibrationRequest read_calibration_request(const fs::path& run_folder) {
   return request;
 }
 
-void write_timings(const fs::path& run_folder, int64_t rank, const std::vector<Timings>& rounds) {
+std::string encode_timings(const std::vector<Timings>& rounds) {
   std::string text;
   for (const Timings& round : rounds) {
     for (const auto list : kTimingLists) text += fmt::format("{}\n", fmt::join(round.*list, " "));
   }
-  write_file_atomically(timings_file(run_folder, rank), text);
+  return text;
 }
 
-std::vector<Timings> read_timings(const fs::path& run_folder, int64_t rank) {
-  std::istringstream text(read_text_file(timings_file(run_folder, rank)));
+std::vector<Timings> decode_timings(const std::string& message) {
+  std::istringstream text(message);
   std::vector<Timings> rounds;
   size_t lines = 0;
   for (std::string line; std::getline(text, line); ++lines) {

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "planner/operators/operator_rules.h"
-#include "support/files.h"
 
 namespace headroom {
 
@@ -55,11 +54,10 @@ struct Timings {
 // One time for each probe, from each rank's rounds: that of the slower rank in a typical round.
 Timings typical_timings(const Probes& probes, const std::vector<std::vector<Timings>>& rounds_by_rank);
 
-// The two programs' messages, in the run's private folder. Not a stable format.
-void write_calibration_request(const fs::path& run_folder, const CalibrationRequest& request);
-bool holds_calibration_request(const fs::path& run_folder);
-CalibrationRequest read_calibration_request(const fs::path& run_folder);
-void write_timings(const fs::path& run_folder, int64_t rank, const std::vector<Timings>& rounds);
-std::vector<Timings> read_timings(const fs::path& run_folder, int64_t rank);
+// These are the two programs' messages, which have no stable format.
+std::string encode_calibration_request(const CalibrationRequest& request);
+CalibrationRequest decode_calibration_request(const std::string& message);
+std::string encode_timings(const std::vector<Timings>& rounds);
+std::vector<Timings> decode_timings(const std::string& message);
 
 }  // namespace headroom

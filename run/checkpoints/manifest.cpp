@@ -60,23 +60,37 @@ std::vector<fs::path> list_checkpoints(const fs::path& folder) {
   return found;
 }
 
-Manifest read_manifest(const fs::path& checkpoint) {
-  const Json json = read_json_file(checkpoint / kManifestFile);
-  const JsonFields fields(json, (checkpoint / kManifestFile).string());
+fs::path checkpoint_of_step(const fs::path& folder, int64_t step) { return folder / fmt::format("step-{:010}", step); }
+
+Manifest read_manifest(const fs::path& checkpoint) { return read_manifest_file(checkpoint / kManifestFile); }
+
+Manifest read_manifest_file(const fs::path& file) {
+  const Json json = read_json_file(file);
+  const JsonFields fields(json, file.string());
   if (fields.text_or("format", "") != kFormat) fields.reject("format", "must be \"headroom-checkpoint\"");
   if (fields.integer("version", 1, INT32_MAX) > kVersion)
     throw NewerFormat(fields.origin() + ": needs a newer headroom");
   if (fields.text("xxh3") != checksum_of_manifest(json)) fields.reject("xxh3", "does not match the rest of the file");
 
-  Manifest manifest{.progress = {fields.integer("step", 0, INT64_MAX), fields.integer("applied_updates", 0, INT64_MAX),
-                                 fields.number("loss_scale", 0, 1e38),
-                                 fields.integer("steps_since_overflow", 0, INT64_MAX),
-                                 fields.number_or("first_loss", 0, -1e38, 1e38)}};
+  Manifest manifest{read_progress(fields)};
   const JsonFields run = fields.object("run");
   for (const auto& item : fields.at("run").items()) manifest.identity[item.key()] = run.text(item.key());
   manifest.files = read_files(fields, "files");
   manifest.companions = read_files(fields, "companions");
   return manifest;
+}
+
+std::optional<Checkpoint> newest_readable(const fs::path& checkpoints) {
+  for (const fs::path& checkpoint : list_checkpoints(checkpoints)) {
+    try {
+      return Checkpoint{checkpoint, read_manifest(checkpoint)};
+    } catch (const NewerFormat&) {
+      throw;
+    } catch (const std::runtime_error&) {
+      continue;
+    }
+  }
+  return std::nullopt;
 }
 
 std::string damage_to(const fs::path& checkpoint, const StateFile& file) {
@@ -106,30 +120,28 @@ std::vector<StateFile> add_companions(const fs::path& folder, const fs::path& co
   return files;
 }
 
-fs::path publish_checkpoint(const fs::path& folder, const Manifest& manifest, int64_t kept) {
-  const Progress& progress = manifest.progress;
-  OrderedJson json = {{"format", kFormat},
-                      {"version", kVersion},
-                      {"step", progress.step},
-                      {"applied_updates", progress.applied_updates},
-                      {"loss_scale", progress.loss_scale},
-                      {"steps_since_overflow", progress.steps_since_overflow},
-                      {"first_loss", progress.first_loss},
-                      {"run", manifest.identity},
-                      {"files", files_to_json(manifest.files)},
-                      {"companions", files_to_json(manifest.companions)}};
+void write_manifest_file(const fs::path& file, const Manifest& manifest) {
+  OrderedJson json = {{"format", kFormat}, {"version", kVersion}};
+  json.update(progress_to_json(manifest.progress));
+  json.update({{"run", manifest.identity},
+               {"files", files_to_json(manifest.files)},
+               {"companions", files_to_json(manifest.companions)}});
   json["xxh3"] = checksum_of_manifest(parse_json(format_json(json), kManifestFile));
+  write_file_atomically(file, format_json(json));
+  sync_folder(file.parent_path());
+}
 
+fs::path publish_checkpoint(const fs::path& folder, const Manifest& manifest, int64_t kept) {
   const fs::path unfinished = unfinished_checkpoint(folder);
-  write_file_atomically(unfinished / kManifestFile, format_json(json));
-  sync_folder(unfinished);
-  fs::path checkpoint = folder / fmt::format("step-{:010}", progress.step);
+  write_manifest_file(unfinished / kManifestFile, manifest);
+  fs::path checkpoint = checkpoint_of_step(folder, manifest.progress.step);
   fs::rename(unfinished, checkpoint);
   sync_folder(folder);
   sync_folder(folder.parent_path());
 
   const std::vector<fs::path> all = list_checkpoints(folder);
   for (auto index = static_cast<size_t>(kept); index < all.size(); ++index) {
+    if (all[index] == checkpoint_of_step(folder, manifest.progress.evaluations.best_step)) continue;
     // Renamed first, so that a kill never leaves half of one in the list.
     fs::rename(all[index], unfinished);
     fs::remove_all(unfinished);

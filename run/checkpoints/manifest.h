@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "planner/job/job.h"
+#include "run/checkpoints/progress.h"
 #include "support/errors.h"
 #include "support/files.h"
 
@@ -13,16 +14,7 @@ namespace headroom {
 
 inline constexpr const char* kManifestFile = "checkpoint.json";
 
-// Sample order and dropout follow from the seed and the step, so this is all the state that is not a tensor.
-struct Progress {
-  int64_t step = 0;
-  int64_t applied_updates = 0;  // the steps that no overflow skipped
-  double loss_scale = 1;
-  int64_t steps_since_overflow = 0;
-  double first_loss = 0;
-};
-
-// What must not change when a run is resumed, by the name that the user knows it by.
+// What a run began with. A key that is a flag may not change when the run is resumed.
 using RunIdentity = std::map<std::string, std::string>;
 
 struct StateFile {
@@ -45,10 +37,22 @@ class NewerFormat : public InputError {
   using InputError::InputError;
 };
 
+fs::path checkpoint_of_step(const fs::path& folder, int64_t step);
 // Newest first.
 std::vector<fs::path> list_checkpoints(const fs::path& folder);
 // Throws InputError for one that is damaged.
 Manifest read_manifest(const fs::path& checkpoint);
+// The same format describes the weights that a run wrote at its end, in a file of another name.
+Manifest read_manifest_file(const fs::path& file);
+void write_manifest_file(const fs::path& file, const Manifest& manifest);
+
+struct Checkpoint {
+  fs::path path;
+  Manifest manifest;
+};
+// Reads only manifests. The ranks name the damaged ones, when they look for one to restore.
+std::optional<Checkpoint> newest_readable(const fs::path& checkpoints);
+
 // Empty where the file is as it was written.
 std::string damage_to(const fs::path& checkpoint, const StateFile& file);
 // Out of the list, but not deleted.
@@ -58,7 +62,8 @@ void set_aside(const fs::path& checkpoint);
 fs::path unfinished_checkpoint(const fs::path& folder);
 // Copies a folder's files there.
 std::vector<StateFile> add_companions(const fs::path& folder, const fs::path& companions);
-// The checkpoint appears at once and on disk. Only then are all but the newest `kept` deleted.
+// The checkpoint appears at once and on disk. Only then are the others deleted, but for the newest `kept` and
+// the one with the best evaluation.
 fs::path publish_checkpoint(const fs::path& folder, const Manifest& manifest, int64_t kept);
 
 // Of one checkpoint's tensors, on the native stack.

@@ -5,9 +5,11 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "models/source.h"
+#include "data/chat/chat_template.h"
 #include "models/weights/checkpoint.h"
 #include "models/weights/merge.h"
+#include "run/checkpoints/base_model.h"
+#include "support/checksum.h"
 #include "support/json.h"
 
 namespace headroom {
@@ -22,7 +24,7 @@ void move_files(const fs::path& from, const fs::path& to) {
   }
 }
 
-std::string adapter_config(const Model& base, const Lora& lora, const std::string& base_name) {
+std::string adapter_config(const Model& base, const Lora& lora, const PublicName& base_name) {
   const Model model = with_adapters(base, lora);
   std::set<std::string_view> modules;
   bool is_in_by_out = false;
@@ -35,7 +37,8 @@ std::string adapter_config(const Model& base, const Lora& lora, const std::strin
   }
   return format_json({{"peft_type", "LORA"},
                       {"task_type", "CAUSAL_LM"},
-                      {"base_model_name_or_path", base_name},
+                      {"base_model_name_or_path", base_name.name},
+                      {"revision", base_name.revision.empty() ? OrderedJson() : OrderedJson(base_name.revision)},
                       {"r", lora.rank},
                       {"lora_alpha", lora.alpha},
                       {"lora_dropout", lora.dropout},
@@ -45,7 +48,50 @@ std::string adapter_config(const Model& base, const Lora& lora, const std::strin
                       {"inference_mode", true}});
 }
 
+// It gets the second name once the merge is whole.
+fs::path merging_folder(const ModelFolder& folder) { return folder.path / kStagingFolder / "merging"; }
 fs::path merged_folder(const ModelFolder& folder) { return folder.path / kStagingFolder / "merged"; }
+
+// transformers notes in these keys where a model was loaded from.
+std::string without_paths(const std::string& config_text, const std::string& origin) {
+  Json config = parse_json(config_text, origin);
+  size_t erased = 0;
+  for (const char* key : {"_name_or_path", "name_or_path", "tokenizer_file", "special_tokens_map_file", "vocab_file",
+                          "merges_file", "cache_dir"})
+    erased += config.is_object() ? config.erase(key) : 0;
+  return erased > 0 ? config.dump(2) + "\n" : config_text;
+}
+
+// The configs, which make a folder load, come later.
+void copy_tokenizer_files(const ModelFolder& folder, const fs::path& to) {
+  for (const std::string_view name : kCompanionFiles) {
+    if (fs::exists(folder.companions_folder() / name)) copy_file_durably(folder.companions_folder() / name, to / name);
+  }
+  File(to, File::Mode::read).sync();
+}
+
+void merge_into(const ModelFolder& folder, const Lora& lora, const fs::path& base_weights,
+                const RunIdentity& identity) {
+  const std::string stamps = file_stamps(folder.base, base_weights);
+  check_is_base(identity, read_text_file(folder.companions_folder() / kConfigFile), folder.base, base_weights);
+  merge_adapters(with_adapters(folder.base, lora), locate_parameters(folder.base, base_weights),
+                 locate_parameters(folder.trained_part(), folder.adapter_folder(), kAdapterWeightsFile),
+                 locate_parameters(folder.base, merging_folder(folder)));
+  if (file_stamps(folder.base, base_weights) != stamps)
+    throw RunError(fmt::format("the weights in {} were changed during the merge", base_weights.string()));
+  for (const fs::path& file : fs::directory_iterator(merging_folder(folder))) File(file, File::Mode::write).sync();
+  fs::rename(merging_folder(folder), merged_folder(folder));
+}
+
+std::vector<StateFile> weight_files_in(const fs::path& folder) {
+  std::set<std::string> names = {kSingleWeightsFile};
+  if (fs::exists(folder / kWeightsIndexFile))
+    (names = shard_names(folder / kWeightsIndexFile)).insert(kWeightsIndexFile);
+  std::vector<StateFile> files;
+  files.reserve(names.size());
+  for (const std::string& name : names) files.push_back({name, checksum_of_file(folder / name)});
+  return files;
+}
 
 }  // namespace
 
@@ -56,14 +102,14 @@ int64_t ModelFolder::weight_bytes() const {
          (lora ? trained_part().parameter_count() * bytes_of(DType::fp32) : 0);
 }
 
-void ModelFolder::stage(const std::string& config_text, const std::string& base_name,
+void ModelFolder::stage(const std::string& config_text, const PublicName& base_name,
                         const fs::path& source_folder) const {
   fs::remove_all(path / kStagingFolder);
-  for (const fs::path& folder : {trained_folder(), companions_folder(), merged_folder(*this)})
+  for (const fs::path& folder : {trained_folder(), companions_folder(), merging_folder(*this)})
     fs::create_directories(folder);
   if (lora) create_checkpoint(trained_part(), DType::fp32, trained_folder(), INT64_MAX);
   if (holds_whole_model())
-    create_checkpoint(base, dtype, lora ? merged_folder(*this) : trained_folder(), kLargestShardBytes);
+    create_checkpoint(base, dtype, lora ? merging_folder(*this) : trained_folder(), kLargestShardBytes);
 
   write_file_atomically(companions_folder() / kConfigFile, config_text);
   if (lora) write_file_atomically(companions_folder() / kAdapterConfigFile, adapter_config(base, *lora, base_name));
@@ -71,30 +117,53 @@ void ModelFolder::stage(const std::string& config_text, const std::string& base_
     if (!source_folder.empty() && fs::exists(source_folder / name))
       copy_file_durably(source_folder / name, companions_folder() / name);
   }
+  if (const fs::path file = companions_folder() / "tokenizer_config.json"; fs::exists(file))
+    write_file_atomically(file, without_paths(read_text_file(file), (source_folder / file.filename()).string()));
+  if (!source_folder.empty() && fs::exists(source_folder / "additional_chat_templates")) {
+    if (const std::optional<ChatTemplate> chat = models_own_template(source_folder))
+      write_chat_template(*chat, companions_folder());
+  }
 }
 
-std::string ModelFolder::publish(const fs::path& base_weights) const {
-  const fs::path adapter_folder = merges ? path / "adapter" : path;
-  if (lora && merges) {
-    merge_adapters(with_adapters(base, *lora), locate_parameters(base, base_weights),
-                   locate_parameters(trained_part(), trained_folder()), locate_parameters(base, merged_folder(*this)));
-    move_files(merged_folder(*this), path);
-    fs::create_directory(adapter_folder);
-  }
-  if (lora) fs::rename(trained_folder() / kSingleWeightsFile, trained_folder() / kAdapterWeightsFile);
-  move_files(trained_folder(), adapter_folder);
+fs::path ModelFolder::trained_file(const std::string& name) const {
+  if (fs::exists(trained_folder() / name)) return trained_folder() / name;
+  return lora ? adapter_folder() / kAdapterWeightsFile : path / name;
+}
 
-  Json config = read_json_file(companions_folder() / kConfigFile);
-  config.erase("_name_or_path");
-  config["dtype"] = config["torch_dtype"] = name_of(dtype);
-  fs::remove(companions_folder() / kConfigFile);
-  const fs::path held_back = path / kStagingFolder / kAdapterConfigFile;
-  if (lora) fs::rename(companions_folder() / kAdapterConfigFile, held_back);
-  move_files(companions_folder(), path);
+void ModelFolder::publish(const std::function<fs::path()>& find_base, const Manifest& record,
+                          bool leaves_record) const {
+  if (lora) {
+    fs::create_directory(adapter_folder());
+    File(trained_file(kSingleWeightsFile), File::Mode::write).sync();
+    fs::rename(trained_file(kSingleWeightsFile), adapter_folder() / kAdapterWeightsFile);
+  }
+  if (lora && merges) {
+    copy_tokenizer_files(*this, adapter_folder());
+    copy_file_durably(companions_folder() / kAdapterConfigFile, adapter_folder() / kAdapterConfigFile);
+    if (!fs::exists(merged_folder(*this))) merge_into(*this, *lora, find_base(), record.identity);
+  }
+  if (holds_whole_model()) move_files(lora ? merged_folder(*this) : trained_folder(), path);
+  if (leaves_record) {
+    Manifest finished = record;
+    if (lora)
+      finished.files =
+          merges ? weight_files_in(path) : std::vector<StateFile>{{kAdapterWeightsFile, record.files.at(0).checksum}};
+    write_manifest_file(path / kRunRecordFile, finished);
+  }
+  copy_tokenizer_files(*this, path);
+
+  if (holds_whole_model()) {
+    Json config =
+        parse_json(without_paths(read_text_file(companions_folder() / kConfigFile), kConfigFile), kConfigFile);
+    config["dtype"] = config["torch_dtype"] = name_of(dtype);
+    write_file_atomically(path / kConfigFile, config.dump(2) + "\n");
+  } else {
+    copy_file_durably(companions_folder() / kAdapterConfigFile, path / kAdapterConfigFile);
+  }
   File(path, File::Mode::read).sync();
-  if (lora) fs::rename(held_back, adapter_folder / kAdapterConfigFile);
-  if (holds_whole_model()) write_file_atomically(path / kConfigFile, config.dump(2) + "\n");
-  File(path, File::Mode::read).sync();
+}
+
+std::string ModelFolder::describe() const {
   if (holds_whole_model()) return fmt::format("The model is in {}, ready for from_pretrained.", path.string());
   return fmt::format("The adapter is in {}, ready for peft.", path.string());
 }
@@ -104,14 +173,15 @@ StoredAdapter read_adapter_config(const fs::path& file) {
   const JsonFields fields(json, file.string());
   return {{fields.integer("r", 1, kHighestLoraRank), fields.number("lora_alpha", 0, 1e9),
            fields.number_or("lora_dropout", 0, 0, 1), join(fields.texts("target_modules"), ",")},
-          fields.text("base_model_name_or_path")};
+          {fields.text("base_model_name_or_path"), fields.text_or("revision", "")}};
 }
 
-void copy_file_durably(const fs::path& from, const fs::path& to) {
-  const File file(from, File::Mode::read);
-  std::string bytes(static_cast<size_t>(file.size_bytes()), '\0');
-  file.read_at(0, std::as_writable_bytes(std::span(bytes)));
-  write_file_atomically(to, bytes);
+std::string planned_model_in(const fs::path& folder) {
+  if (!fs::exists(folder / kPlanFile)) return "";
+  const Json plan = read_json_file(folder / kPlanFile);
+  return JsonFields(plan, (folder / kPlanFile).string()).object("model").text("name");
 }
+
+void copy_file_durably(const fs::path& from, const fs::path& to) { write_file_atomically(to, read_bytes(from)); }
 
 }  // namespace headroom

@@ -1,11 +1,14 @@
 // A folder that transformers or peft loads. It is put together in a subfolder and moved up only when whole, with its
-// config last, so a failure never leaves something that loads.
+// config last, so a failure never leaves something that loads. Each step of that can be taken again after a failure.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
 #include "models/adapters.h"
+#include "models/source.h"
+#include "run/checkpoints/manifest.h"
 #include "support/dtype.h"
 #include "support/files.h"
 
@@ -15,6 +18,10 @@ inline constexpr const char* kConfigFile = "config.json";
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 inline constexpr const char* kStagingFolder = ".unfinished";
+inline constexpr const char* kPlanFile = "plan.json";
+// The manifest of the weights that a run ended with. It is first in the staging folder, where it says that the trained
+// weights there are whole, and at last beside the model.
+inline constexpr const char* kRunRecordFile = "run.json";
 
 struct ModelFolder {
   fs::path path;
@@ -32,17 +39,27 @@ struct ModelFolder {
   fs::path trained_folder() const { return path / kStagingFolder / "trained"; }
   fs::path companions_folder() const { return path / kStagingFolder / "companions"; }
 
+  fs::path adapter_folder() const { return merges ? path / "adapter" : path; }
+  // Where a file that was written to `trained_folder` is now, since `publish` may have moved it.
+  fs::path trained_file(const std::string& name) const;
+
   // Takes the disk space, and gathers the configs and the tokenizer's files from `source_folder`, if there is one.
-  void stage(const std::string& config_text, const std::string& base_name, const fs::path& source_folder) const;
-  // Returns a sentence that says what is there now. Only a merge reads `base_weights`.
-  std::string publish(const fs::path& base_weights) const;
+  void stage(const std::string& config_text, const PublicName& base_name, const fs::path& source_folder) const;
+  // Only a merge calls `find_base`, once the adapter is safe in its own folder, and it checks that base against
+  // `record`.
+  void publish(const std::function<fs::path()>& find_base, const Manifest& record, bool leaves_record) const;
+  // Returns a sentence that says what is there now.
+  std::string describe() const;
 };
 
 struct StoredAdapter {
   Lora lora;
-  std::string base_name;
+  PublicName base;
 };
 StoredAdapter read_adapter_config(const fs::path& file);
+
+// The base's folder or Hub id, as the plan in a run's folder or a checkpoint has it. Empty where there is none.
+std::string planned_model_in(const fs::path& folder);
 
 void copy_file_durably(const fs::path& from, const fs::path& to);
 

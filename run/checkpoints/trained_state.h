@@ -12,10 +12,14 @@ struct TrainedState {
   fs::path folder;
   std::string description;  // as in "update 500"
   std::optional<StoredAdapter> adapter;
-  std::string base_fingerprint;  // empty where unknown
+  Manifest record;  // Its identity is empty for a finished run that left no record.
   // Writes each parameter of the trained part into files that were staged for it.
   std::function<void(const Model& trained_part, const fs::path& target_folder)> write_weights;
 };
+
+Manifest record_of_finished_run(const fs::path& folder);
+// Returns an empty text if the weights are as the run wrote them.
+std::string damage_to_finished_run(const fs::path& folder);
 
 // For a run's folder, its checkpoints/ or one checkpoint. It takes the newest that is whole, and names any newer one on
 // standard error. Empty for a folder that no run of ours wrote.

@@ -31,12 +31,16 @@ class Launcher {
   virtual std::vector<std::string> exchange(const std::string& mine) { return {mine}; }
   // From now on a rank that is silent for so long ends the job.
   virtual void set_hang_timeout(double /*hang_seconds*/) {}
+  // Whether torchrun has started these ranks anew, after an earlier try had begun to write to this folder.
+  virtual bool is_restart(const std::string& /*output*/) const { return false; }
+  virtual void note_begun(const std::string& /*output*/) const {}
+
   // Throws where there is no runtime.
   virtual void check_can_run() const = 0;
   // Learns that LibTorch can use the GPUs, before weights are fetched.
-  virtual void try_devices(const fs::path& /*run_folder*/, const RunSpec& /*spec*/) {}
+  virtual void try_devices(const RunSpec& /*spec*/) {}
   // Returns every rank's report.
-  virtual std::vector<RankReport> run(const fs::path& run_folder, const RunSpec& spec) = 0;
+  virtual std::vector<RankReport> run(const RunSpec& spec) = 0;
 };
 
 }  // namespace headroom

@@ -10,7 +10,8 @@ namespace headroom {
 // The --output folder, which is never overwritten nor shared.
 class OutputFolder {
  public:
-  enum class State : uint8_t { free, unfinished, finished };
+  // A `trained` run has made its last update, and lacks only the steps that make a model of its weights.
+  enum class State : uint8_t { free, unfinished, trained, finished };
   // Throws InputError for a folder that this run may not write to. It changes nothing.
   static State inspect(const fs::path& path, bool resumes);
   static RunPaths paths_in(const fs::path& path, const RunSpec& spec);
@@ -21,8 +22,8 @@ class OutputFolder {
   OutputFolder& operator=(const OutputFolder&) = delete;
   ~OutputFolder();
 
-  // Writes plan.json, clears what a killed run left half done, and checks the disk.
-  void prepare(const RunSpec& spec, const std::string& plan_text) const;
+  // Writes the plan and the data's counts, clears what a killed run left half done, and checks the disk.
+  void prepare(const RunSpec& spec, const std::string& plan_text, const std::string& data_counts_text) const;
 
  private:
   fs::path path_;

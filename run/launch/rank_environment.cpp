@@ -44,12 +44,11 @@ void find_store(RankEnvironment& environment, bool is_one_node) {
   if (!host) throw InputError("MASTER_ADDR is not set in the environment; it must name the node of rank 0");
   environment.store_host = *host == "localhost" && !uses_agent ? "127.0.0.1" : *host;
   environment.is_on_loopback = is_one_node || *host == "localhost" || host->starts_with("127.") || *host == "::1";
-  environment.hosts_store = environment.rank == 0 && !uses_agent;
+  environment.has_agent_store = uses_agent;
   // PyTorch's usual port, or one by the job's id, so that jobs that share a node do not meet.
   const std::optional<int64_t> job = number_in_environment({"SLURM_JOB_ID"}, 0, INT64_MAX);
   environment.store_port = static_cast<uint16_t>(
       number_in_environment({"MASTER_PORT"}, 1, UINT16_MAX).value_or(job ? 20'000 + (*job % 9'000) : 29'500));
-  environment.attempt = environment_variable("TORCHELASTIC_RESTART_COUNT").value_or("0");
 }
 
 }  // namespace

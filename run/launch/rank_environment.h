@@ -13,9 +13,8 @@ struct RankEnvironment {
   int64_t threads = 1;
   std::string store_host;
   uint16_t store_port = 0;
-  bool hosts_store = false;  // torchrun's agent may already
+  bool has_agent_store = false;  // That address is of torchrun's store. Otherwise rank 0 is to open one there.
   bool is_on_loopback = false;
-  std::string attempt;  // tells a restart's keys from the last one's
 };
 
 // Empty where this process is the whole job, and starts its own ranks. Throws InputError for a variable that is amiss.

@@ -30,6 +30,12 @@ void set_rank_environment(int64_t threads_per_rank, bool is_on_loopback) {
   setenv("NCCL_RUNTIME_CONNECT", "0", 0);  // take its buffers at the start, not at their first use
 }
 
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers(words.size() + 1);
+  std::ranges::transform(words, pointers.begin(), [](std::string& word) { return word.data(); });
+  return pointers;
+}
+
 // The running ranks. Signals are held back while they run, to be taken one by one in `wait`.
 class RankProcesses {
  public:
@@ -49,11 +55,18 @@ class RankProcesses {
   ~RankProcesses() {
     for (const auto& [process, rank] : rank_of_process_) kill(process, SIGKILL);
     for (const auto& [process, rank] : rank_of_process_) waitpid(process, nullptr, 0);
+    // A request to stop that came as the last rank ended has nothing left to stop, and must not end what follows.
+    constexpr timespec kNoWait{};
+    while (sigtimedwait(&awaited_, nullptr, &kNoWait) > 0) {
+    }
     sigprocmask(SIG_SETMASK, &original_mask_, nullptr);
   }
 
-  void start(const fs::path& runtime, const fs::path& run_folder, int64_t rank) {
-    const std::string rank_text = std::to_string(rank);
+  // The words are LocalRank's, up to the reply.
+  void start(std::vector<std::string> words, int64_t rank) {
+    words.push_back(replies_.try_emplace(rank, UnnamedFile::Place::memory).first->second.path());
+    words.push_back(std::to_string(rank));
+    const std::vector<char*> pointers = pointers_to(words);
     const pid_t launcher = getpid();
     const pid_t process = fork();
     if (process < 0) throw RunError(fmt::format("cannot start rank {}: {}", rank, std::strerror(errno)));
@@ -65,11 +78,13 @@ class RankProcesses {
     // it can take them.
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(STDERR_FILENO, STDOUT_FILENO);
-    if (getppid() == launcher) execl(runtime.c_str(), runtime.c_str(), run_folder.c_str(), rank_text.c_str(), nullptr);
+    if (getppid() == launcher) execv(pointers.front(), pointers.data());
     _exit(127);
   }
 
-  void wait(const fs::path& run_folder, bool can_save) {
+  std::string reply_of(int64_t rank) const { return read_bytes(replies_.at(rank).path()); }
+
+  void wait(bool can_save) {
     bool is_stopping = false;
     while (!rank_of_process_.empty()) {
       const int signal = sigwaitinfo(&awaited_, nullptr);
@@ -80,22 +95,21 @@ class RankProcesses {
           std::fputs("\nSaving a checkpoint after this update, and stopping. Ctrl-C now stops without one.\n", stderr);
         for (const auto& [process, rank] : rank_of_process_) kill(process, SIGUSR1);
       }
-      reap(run_folder);
+      reap();
     }
   }
 
  private:
   // When one rank fails, the others soon fail for want of it. A killed rank, or else the first report, is the cause.
-  void reap(const fs::path& run_folder) {
+  void reap() {
     std::map<fs::file_time_type, std::string> failures;
     int status = 0;
     for (pid_t process = 0; (process = waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto entry = rank_of_process_.extract(process);
       if (entry.empty() || status == 0) continue;
       const int64_t rank = entry.mapped();
-      const fs::path file = rank_failure_file(run_folder, rank);
-      if (fs::exists(file)) {
-        failures[fs::last_write_time(file)] = read_text_file(file);
+      if (WIFEXITED(status) && WEXITSTATUS(status) == kExitRunFailed && !reply_of(rank).empty()) {
+        failures[fs::last_write_time(replies_.at(rank).path())] = reply_of(rank);
       } else if (WIFSIGNALED(status)) {
         failures[fs::file_time_type::min()] =
             fmt::format("rank {} was ended by signal {} ({}){}", rank, WTERMSIG(status), strsignal(WTERMSIG(status)),
@@ -110,6 +124,7 @@ class RankProcesses {
   sigset_t awaited_{};
   sigset_t original_mask_{};
   std::map<pid_t, int64_t> rank_of_process_;
+  std::map<int64_t, UnnamedFile> replies_;
 };
 
 }  // namespace
@@ -117,17 +132,16 @@ class RankProcesses {
 void become_rank(const RankEnvironment& environment, const std::vector<std::string>& words) {
   std::vector<std::string> arguments = {find_runtime(), kJoinOption};
   arguments.insert(arguments.end(), words.begin(), words.end());
-  std::vector<char*> pointers(arguments.size() + 1);
-  std::ranges::transform(arguments, pointers.begin(), [](std::string& word) { return word.data(); });
+  const std::vector<char*> pointers = pointers_to(arguments);
   set_rank_environment(environment.threads, environment.is_on_loopback);
   execv(pointers.front(), pointers.data());
   throw RunError(fmt::format("cannot start {}: {}", arguments.front(), std::strerror(errno)));
 }
 
-void LocalLauncher::try_devices(const fs::path& run_folder, const RunSpec& spec) {
+void LocalLauncher::try_devices(const RunSpec& spec) {
   RunSpec trial = spec;
   trial.only_opens_device = true;
-  run(run_folder, trial);
+  run(trial);
 }
 
 std::vector<int64_t> spaced_ranks(const Cluster& cluster, int64_t count) {
@@ -136,31 +150,37 @@ std::vector<int64_t> spaced_ranks(const Cluster& cluster, int64_t count) {
   return ranks;
 }
 
-void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cluster& cluster,
-                   std::span<const int64_t> ranks, bool can_save) {
+std::vector<std::string> run_processes(RankTask task, const std::string& request, const Cluster& cluster,
+                                       std::span<const int64_t> ranks, bool can_save) {
+  const fs::path runtime = find_runtime();
   set_rank_environment(cluster.threads_per_rank, /*is_on_loopback=*/true);
+  const UnnamedFile request_file(UnnamedFile::Place::memory);
+  const UnnamedFile store_file(UnnamedFile::Place::memory);
+  write_bytes(request_file.path(), request);
   RankProcesses processes;
-  for (const int64_t rank : ranks) processes.start(runtime, run_folder, rank);
-  processes.wait(run_folder, can_save);
+  for (const int64_t rank : ranks) processes.start({runtime, name_of(task), request_file.path(), store_file.path()}, rank);
+  processes.wait(can_save);
+  std::vector<std::string> replies;
+  replies.reserve(ranks.size());
+  for (const int64_t rank : ranks) replies.push_back(processes.reply_of(rank));
+  return replies;
 }
 
-std::vector<RankReport> LocalLauncher::run(const fs::path& run_folder, const RunSpec& spec) {
+std::vector<RankReport> LocalLauncher::run(const RunSpec& spec) {
   const Cluster& cluster = spec.job.cluster;
   const bool is_dry = cluster.device == DeviceKind::dry;
   const std::vector<int64_t> ranks = spaced_ranks(cluster, is_dry ? spec.strategy.degrees.pipeline : cluster.gpus);
-  write_run_spec(run_folder, spec);
-  const fs::path runtime = find_runtime();
+  const std::string request = encode_run_spec(spec);
+  std::vector<RankReport> reports;
   // Dry ranks do not meet, and each loads LibTorch.
   constexpr size_t kDryRanksAtOnce = 4;
   for (std::span left(ranks); !left.empty();) {
     const std::span now = left.first(is_dry ? std::min(kDryRanksAtOnce, left.size()) : left.size());
-    run_processes(runtime, run_folder, cluster, now, /*can_save=*/!spec.paths.checkpoints.empty());
+    const bool can_save = !spec.paths.checkpoints.empty();
+    std::ranges::transform(run_processes(RankTask::train, request, cluster, now, can_save), std::back_inserter(reports), decode_report);
     left = left.subspan(now.size());
   }
 
-  std::vector<RankReport> reports;
-  reports.reserve(ranks.size());
-  for (const int64_t rank : ranks) reports.push_back(read_rank_report(run_folder, rank));
   return reports;
 }
 

@@ -12,17 +12,30 @@ namespace headroom {
 // So many of the cluster's ranks, evenly spaced from 0.
 std::vector<int64_t> spaced_ranks(const Cluster& cluster, int64_t count);
 
-// Starts the ranks on a folder that says what they are to do, and waits for them all. When one fails, it ends the rest
-// and throws RunError with the cause. A signal asks them to save and stop if they can, and a second Ctrl-C ends them.
-void run_processes(const fs::path& runtime, const fs::path& run_folder, const Cluster& cluster,
-                   std::span<const int64_t> ranks, bool can_save = false);
+enum class RankTask : uint8_t { train, calibrate };
+constexpr auto names_of(RankTask /*tag*/) { return spellings("train", "calibrate"); }
+
+// How a rank that `headroom` started on this machine is reached. These are its arguments, in this order. The files are
+// in memory, so a run does not depend on TMPDIR once it has its tokens.
+struct LocalRank {
+  RankTask task{};
+  fs::path request;
+  fs::path store;  // which all the ranks share
+  fs::path reply;  // It holds the result, or else the cause of a failure.
+  int rank = 0;
+};
+
+// Starts the ranks, waits for them all, and returns their replies. When one fails, it ends the rest and throws RunError
+// with the cause. A signal asks them to save and stop if they can, and a second Ctrl-C ends them.
+std::vector<std::string> run_processes(RankTask task, const std::string& request, const Cluster& cluster,
+                                       std::span<const int64_t> ranks, bool can_save = false);
 
 // One process for each rank, or on the dry device one for each stage.
 class LocalLauncher final : public Launcher {
  public:
   void check_can_run() const override { find_runtime(); }
-  void try_devices(const fs::path& run_folder, const RunSpec& spec) override;
-  std::vector<RankReport> run(const fs::path& run_folder, const RunSpec& spec) override;
+  void try_devices(const RunSpec& spec) override;
+  std::vector<RankReport> run(const RunSpec& spec) override;
 };
 
 inline constexpr const char* kJoinOption = "--join";

@@ -4,19 +4,16 @@
 
 #include <charconv>
 #include <cstdlib>
-#include <nlohmann/json.hpp>
 
-#include "models/weights/checkpoint.h"
-#include "support/checksum.h"
+#include "run/checkpoints/base_model.h"
+#include "run/checkpoints/staged_run.h"
 #include "support/errors.h"
 #include "support/units.h"
 
 namespace headroom {
 namespace {
 
-constexpr const char* kModel = "--model";
 constexpr const char* kData = "--data";
-constexpr const char* kStarted = "started";
 
 // Negative where it is not a number.
 double number_in(std::string_view text) { return parse_number(text, 0.0, 1e9).value_or(-1e18); }
@@ -33,39 +30,19 @@ double slurm_seconds(std::string_view text) {
   return seconds;
 }
 
-// The ranks name the damaged ones, when they look for one to restore.
-std::optional<std::pair<fs::path, Manifest>> newest_readable(const fs::path& checkpoints) {
-  for (const fs::path& checkpoint : list_checkpoints(checkpoints)) {
-    try {
-      return std::pair(checkpoint, read_manifest(checkpoint));
-    } catch (const NewerFormat&) {
-      throw;
-    } catch (const std::runtime_error&) {
-      continue;
-    }
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
-std::string model_fingerprint(const std::string& config_text, const Model& model, const fs::path& weights) {
-  constexpr int64_t kSampledElements = 256;
-  std::string sampled = parse_json(config_text, "config.json").dump();
-  if (weights.empty()) return checksum_of(sampled);
-  for (const auto& [name, tensor] : locate_parameters(model, weights)) {
-    std::vector<float> values(static_cast<size_t>(std::min(kSampledElements, tensor.elements())));
-    read_elements(tensor, 0, values);
-    for (const std::byte byte : std::as_bytes(std::span(values))) sampled += static_cast<char>(byte);
-  }
-  return checksum_of(sampled);
-}
-
-RunIdentity identity_of(const RunSpec& spec, const std::string& data_fingerprint, int64_t started_unix_seconds) {
+RunIdentity identity_of(const RunSpec& spec, const PreparedData& data, const DataRequest& request,
+                        const ModelSource& source) {
   const Strategy& strategy = spec.strategy;
-  RunIdentity identity = {{kModel, model_fingerprint(spec.model_config, *spec.job.model, spec.paths.weights)},
-                          {kData, data_fingerprint},
-                          {kStarted, std::to_string(started_unix_seconds)},
+  RunIdentity identity = {{kModelKey, model_fingerprint(spec.model_config, *spec.job.model, spec.paths.weights)},
+                          {kData, fmt::format("{:016x}", data.train().fingerprint)},
+                          {kStartedKey, std::to_string(data.unix_time())},
+                          {kTextTokensKey, std::to_string(data.text_tokens())},
+                          {kLearnsBaseStopKey, request.learns_base_stop ? "on" : "off"},
+                          {kBaseCommitKey, source.hub_commit},
+                          {kMergesKey, spec.merges ? "on" : "off"},
+                          {kDtypeKey, name_of(strategy.compute_dtype())},
                           {"--global-batch", std::to_string(spec.job.workload.global_batch)},
                           {"--seed", std::to_string(spec.hyperparameters.seed)},
                           {"--no-shuffle", spec.hyperparameters.shuffles ? "off" : "on"},
@@ -78,10 +55,12 @@ RunIdentity identity_of(const RunSpec& spec, const std::string& data_fingerprint
   return identity;
 }
 
-int64_t first_start_of(const fs::path& checkpoints) {
-  auto newest = newest_readable(checkpoints);
-  return newest ? std::strtoll(newest->second.identity[kStarted].c_str(), nullptr, 10)
-                : static_cast<int64_t>(unix_seconds());
+void ask_as_before(RunIdentity identity, DataRequest& request) {
+  request.unix_time = parse_number<int64_t>(identity[kStartedKey], 0, INT64_MAX).value_or(request.unix_time);
+  request.text_tokens = parse_number<int64_t>(identity[kTextTokensKey], 0, kLongestSequence).value_or(0);
+  request.learns_base_stop = identity[kLearnsBaseStopKey] == "on";
+  // What was cut has been accepted, and other tokens are refused anyway.
+  request.overlong = request.overlong.value_or(Overlong::cut);
 }
 
 void check_can_resume(const RunSpec& spec) {
@@ -90,12 +69,13 @@ void check_can_resume(const RunSpec& spec) {
   const auto& [checkpoint, manifest] = *newest;
   for (const auto& [flag, value] : manifest.identity) {
     const auto now = spec.identity.find(flag);
-    if (now == spec.identity.end() || now->second == value) continue;
-    if (flag == kModel || flag == kData) {
-      throw InputError(fmt::format("{}: {} that {} was trained on; restore {}, or name a new --output", flag,
-                                   flag == kModel ? "this is not the model" : "these are not the tokens",
-                                   checkpoint.string(),
-                                   flag == kModel ? "it" : "the data and --seq-len, --packing and --chat-template"));
+    if (now == spec.identity.end() || now->second == value || (!flag.starts_with("--") && flag != kBaseWeightsKey))
+      continue;
+    if (const bool is_model = flag == kModelKey || flag == kBaseWeightsKey; is_model || flag == kData) {
+      throw InputError(
+          fmt::format("{}: {} that {} was trained on; restore {}, or name a new --output", is_model ? kModelKey : kData,
+                      is_model ? "this is not the model" : "these are not the tokens", checkpoint.string(),
+                      is_model ? "it" : "the data and --seq-len, --packing, --overlong and --chat-template"));
     }
     throw InputError(fmt::format("{}: is {}, but was {} for {}; restore it, or name a new --output", flag, now->second,
                                  value, checkpoint.string()));
@@ -106,6 +86,8 @@ void check_can_resume(const RunSpec& spec) {
 }
 
 std::string with_resume_hint(const std::string& failure, const fs::path& checkpoints) {
+  if (!checkpoints.empty() && StagedRun::is_in(checkpoints.parent_path()))
+    return failure + ". The trained weights are kept, and --resume finishes the job";
   const std::vector<fs::path> kept = list_checkpoints(checkpoints);
   if (kept.empty()) return failure;
   return fmt::format("{}. {} is kept, and --resume goes on from it", failure, kept.front().string());

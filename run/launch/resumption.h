@@ -1,15 +1,24 @@
 #pragma once
 
+#include "run/launch/prepared_data.h"
 #include "run/launch/run_spec.h"
 
 namespace headroom {
 
-// Of the config and the start of each tensor. `weights` is empty for random ones.
-std::string model_fingerprint(const std::string& config_text, const Model& model, const fs::path& weights);
-// `data_fingerprint` stands for the tokens. The model's is of its config and of the start of each tensor.
-RunIdentity identity_of(const RunSpec& spec, const std::string& data_fingerprint, int64_t started_unix_seconds);
-// When the run with these checkpoints first started, which a chat template may print; now, if there are none.
-int64_t first_start_of(const fs::path& checkpoints);
+// These keys of RunIdentity are no flags. The first four let a resumed run make the same tokens from the same base, and
+// the last recognises the data file without tokenizing it.
+inline constexpr const char* kStartedKey = "started";  // A chat template may print the time.
+inline constexpr const char* kTextTokensKey = "text_tokens";
+inline constexpr const char* kLearnsBaseStopKey = "learns_base_stop";
+inline constexpr const char* kBaseCommitKey = "base_commit";
+inline constexpr const char* kDataFileKey = "data_file";
+
+// Leaves out what takes long to hash: kBaseWeightsKey and kDataFileKey.
+RunIdentity identity_of(const RunSpec& spec, const PreparedData& data, const DataRequest& request,
+                        const ModelSource& source);
+
+// Makes the request ask for the tokens that the run with this identity made.
+void ask_as_before(RunIdentity identity, DataRequest& request);
 
 // Throws InputError, naming what differs, unless the newest checkpoint that can be read is of this very run.
 void check_can_resume(const RunSpec& spec);

@@ -1,7 +1,5 @@
 #include "run/launch/run_spec.h"
 
-#include <fmt/format.h>
-
 #include <chrono>
 #include <nlohmann/json.hpp>
 
@@ -15,43 +13,44 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Hyperparameters, steps, warmup_steps, eval_ev
                                    weight_decay, adam_beta1, adam_beta2, adam_eps, max_grad_norm, seed, shuffles,
                                    initial_loss_scale, save_every_steps, kept_checkpoints)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunPaths, weights, train_tokens, eval_tokens, metrics, saved_weights, checkpoints,
-                                   companions)
+                                   record, companions)
+void to_json(Json& json, const Progress& progress) { json = progress_to_json(progress); }
+void from_json(const Json& json, Progress& progress) { progress = read_progress({json, "a rank's report"}); }
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(BytesByPhase, values)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankReport, gpu_peak_bytes, gpu_reserved_bytes, gpu_overhead_bytes, host_peak_bytes,
-                                   host_growth_bytes, finished_steps, step_seconds, first_loss, last_loss, load_seconds)
+                                   host_growth_bytes, step_seconds, load_seconds, progress, failure)
 
 namespace {
 
 // CBOR rather than JSON text, since a path need not be UTF-8.
-void write_message(const fs::path& file, const Json& message) {
-  const std::vector<uint8_t> bytes = Json::to_cbor(message);
-  File(file, File::Mode::create).write_at(0, std::as_bytes(std::span(bytes)));
+std::string encode_message(const Json& message) {
+  std::string bytes;
+  Json::to_cbor(message, bytes);
+  return bytes;
 }
-
-Json read_message(const fs::path& file) { return Json::from_cbor(read_text_file(file)); }
-
-fs::path report_file(const fs::path& run_folder, int64_t rank) { return run_folder / fmt::format("report-{}", rank); }
 
 }  // namespace
 
-void write_run_spec(const fs::path& run_folder, const RunSpec& spec) {
-  write_message(run_folder / "spec", {{"version", HEADROOM_VERSION},
-                                      {"plan", format_plan(spec.job, spec.strategy)},
-                                      {"saves", spec.job.workload.saves},
-                                      {"model_config", spec.model_config},
-                                      {"threads", spec.job.cluster.threads_per_rank},
-                                      {"allocator_limit_bytes", spec.allocator_limit_bytes},
-                                      {"hyperparameters", spec.hyperparameters},
-                                      {"paths", spec.paths},
-                                      {"identity", spec.identity},
-                                      {"deadline", spec.deadline_unix_seconds},
-                                      {"hang_seconds", spec.hang_seconds},
-                                      {"samples_per_sequence", spec.job.workload.samples_per_sequence},
-                                      {"only_opens_device", spec.only_opens_device}});
+std::string encode_run_spec(const RunSpec& spec) {
+  return encode_message({{"version", HEADROOM_VERSION},
+                         {"plan", format_plan(spec.job, spec.strategy)},
+                         {"saves", spec.job.workload.saves},
+                         {"model_config", spec.model_config},
+                         {"threads", spec.job.cluster.threads_per_rank},
+                         {"allocator_limit_bytes", spec.allocator_limit_bytes},
+                         {"hyperparameters", spec.hyperparameters},
+                         {"paths", spec.paths},
+                         {"identity", spec.identity},
+                         {"weights_stamps", spec.weights_stamps},
+                         {"eval_fingerprint", spec.eval_fingerprint},
+                         {"deadline", spec.deadline_unix_seconds},
+                         {"hang_seconds", spec.hang_seconds},
+                         {"samples_per_sequence", spec.job.workload.samples_per_sequence},
+                         {"only_opens_device", spec.only_opens_device}});
 }
 
-RunSpec read_run_spec(const fs::path& run_folder) {
-  const Json message = read_message(run_folder / "spec");
+RunSpec decode_run_spec(const std::string& bytes) {
+  const Json message = Json::from_cbor(bytes);
   if (message.at("version") != HEADROOM_VERSION)
     throw std::runtime_error("headroom and headroom-runtime are of different versions");
   const Json plan_json = parse_json(message.at("plan").get<std::string>(), "plan");
@@ -62,6 +61,8 @@ RunSpec read_run_spec(const fs::path& run_folder) {
                .hyperparameters = message.at("hyperparameters"),
                .paths = message.at("paths"),
                .identity = message.at("identity"),
+               .weights_stamps = message.at("weights_stamps"),
+               .eval_fingerprint = message.at("eval_fingerprint"),
                .deadline_unix_seconds = message.at("deadline"),
                .hang_seconds = message.at("hang_seconds"),
                .only_opens_device = message.at("only_opens_device")};
@@ -80,24 +81,8 @@ double unix_seconds() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-std::string encode_report(const RankReport& report) {
-  std::string bytes;
-  Json::to_cbor(report, bytes);
-  return bytes;
-}
+std::string encode_report(const RankReport& report) { return encode_message(report); }
 
 RankReport decode_report(const std::string& bytes) { return Json::from_cbor(bytes); }
-
-void write_rank_report(const fs::path& run_folder, int64_t rank, const RankReport& report) {
-  write_message(report_file(run_folder, rank), report);
-}
-
-RankReport read_rank_report(const fs::path& run_folder, int64_t rank) {
-  return read_message(report_file(run_folder, rank));
-}
-
-fs::path rank_failure_file(const fs::path& run_folder, int64_t rank) {
-  return run_folder / fmt::format("failure-{}", rank);
-}
 
 }  // namespace headroom

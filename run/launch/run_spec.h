@@ -1,4 +1,4 @@
-// What the launcher tells the ranks and what they tell it, through files in a private folder. Not a stable format.
+// What the launcher tells the ranks and what they tell it. Not a stable format.
 #pragma once
 
 #include <optional>
@@ -40,6 +40,7 @@ struct RunPaths {
   fs::path metrics;
   fs::path saved_weights;
   fs::path checkpoints;
+  fs::path record;      // It is written once the saved weights are whole.
   fs::path companions;  // all of the model's folder but its weights, for each checkpoint to carry
 };
 
@@ -51,14 +52,16 @@ struct RunSpec {
   Hyperparameters hyperparameters;
   RunPaths paths;
   RunIdentity identity;
+  std::string weights_stamps;  // of the files that the identity was taken from; see file_stamps
+  std::string eval_fingerprint;
   double deadline_unix_seconds = 0;  // 0: none
   double hang_seconds = 600;         // that a rank may be silent, or in one step
   bool merges = false;               // LoRA's adapters into the weights, at the end
   bool only_opens_device = false;    // to learn that LibTorch can use it, before weights are fetched
 };
 
-void write_run_spec(const fs::path& run_folder, const RunSpec& spec);
-RunSpec read_run_spec(const fs::path& run_folder);
+std::string encode_run_spec(const RunSpec& spec);
+RunSpec decode_run_spec(const std::string& bytes);
 
 // What one rank measured. A figure that the device cannot give is 0.
 struct RankReport {
@@ -67,21 +70,15 @@ struct RankReport {
   int64_t gpu_overhead_bytes = 0;
   int64_t host_peak_bytes = 0;
   int64_t host_growth_bytes = 0;  // since the process was ready to load
-  int64_t finished_steps = 0;     // fewer than asked for, if it was stopped
   double step_seconds = 0;        // the median
-  double first_loss = 0;
-  double last_loss = 0;
   double load_seconds = 0;
+  Progress progress;    // It has fewer steps than were asked for if the run was stopped.
+  std::string failure;  // Why the ranks together gave up, and what to do about it. It is empty if they did not.
 };
 
 std::string encode_report(const RankReport& report);
 RankReport decode_report(const std::string& bytes);
-void write_rank_report(const fs::path& run_folder, int64_t rank, const RankReport& report);
-RankReport read_rank_report(const fs::path& run_folder, int64_t rank);
 
 double unix_seconds();
-
-// Where a rank leaves the reason that it failed.
-fs::path rank_failure_file(const fs::path& run_folder, int64_t rank);
 
 }  // namespace headroom

@@ -42,6 +42,43 @@ OrderedJson predicted_peaks(const GpuMemory& gpu) {
           {"gpu_by_phase_without_workspace", bytes_to_json(gpu.by_phase_without_workspace)}};
 }
 
+// It is empty where the finished model is the best, or the run saves nothing.
+fs::path best_checkpoint(const RunSummary& summary) {
+  const int64_t step = summary.measured.progress.evaluations.best_step;
+  const bool is_the_model = summary.is_finished && step == summary.steps;
+  return step == 0 || is_the_model || summary.checkpoints.empty() ? fs::path()
+                                                                  : checkpoint_of_step(summary.checkpoints, step);
+}
+
+std::string describe_training(const Answer& answer, const RunSummary& summary) {
+  const Progress& progress = summary.measured.progress;
+  const Cluster& cluster = answer.job.cluster;
+  std::string text =
+      fmt::format("Trained for {} on {} x {}.", format_plural(summary.steps, "update"), cluster.gpus, cluster.gpu.name);
+  if (progress.first_loss && progress.last_loss)
+    text += fmt::format(" The loss went from {:.4f} to {:.4f}.", *progress.first_loss, *progress.last_loss);
+  if (const int64_t skipped = progress.step - progress.applied_updates; skipped > 0 || progress.initial_loss_scale)
+    text += fmt::format("\nOverflows of fp16 skipped {} of those updates.", skipped);
+  const Evaluations& held_out = progress.evaluations;
+  if (held_out.first_loss && held_out.last_loss)
+    text += fmt::format("\nThe held-out loss went from {:.4f} to {:.4f}.", *held_out.first_loss, *held_out.last_loss);
+  if (const fs::path best = best_checkpoint(summary); !best.empty() && held_out.best_loss) {
+    text += fmt::format(
+        " It was lowest after update {}, at {:.4f}: `headroom export {} --output FOLDER` makes that a model.",
+        held_out.best_step, *held_out.best_loss, shell_quote(best.string()));
+  }
+  return text + "\n";
+}
+
+OrderedJson evaluations_to_json(const RunSummary& summary) {
+  if (summary.measured.progress.evaluations.fingerprint.empty()) return {};
+  OrderedJson json = progress_to_json(summary.measured.progress)["evaluations"];
+  json.erase("data");
+  const fs::path best = best_checkpoint(summary);
+  json["best_checkpoint"] = best.empty() ? OrderedJson() : OrderedJson(best.string());
+  return json;
+}
+
 OrderedJson ranks_to_json(const Answer& answer, const std::vector<RankReport>& reports) {
   const Prediction& prediction = answer.prediction;
   const int64_t gpus = answer.job.cluster.gpus;
@@ -90,9 +127,7 @@ std::string format_summary(const Answer& answer, const RunSummary& summary) {
       is_dry
           ? fmt::format("Rehearsed one rank{} on the dry device: every tensor was counted, and nothing was computed.\n",
                         predicted.stages.empty() ? "" : " of each stage")
-          : fmt::format("Trained for {} on {} x {}. The loss went from {:.4f} to {:.4f}.\n",
-                        format_plural(summary.steps, "update"), cluster.gpus, cluster.gpu.name, measured.first_loss,
-                        measured.last_loss);
+          : describe_training(answer, summary);
   const auto add_row = [&text](const char* label, const std::string& left, const std::string& right,
                                const std::string& note = "") {
     text += fmt::format("  {:<15}{:>12}{:>12}{}\n", label, left, right, note.empty() ? "" : "   " + note);
@@ -122,6 +157,10 @@ OrderedJson summary_to_json(const Answer& answer, const RunSummary& summary) {
   const auto if_known = [](auto figure) { return figure > 0 ? OrderedJson(figure) : OrderedJson(); };
   OrderedJson json = {{"schema", kJsonSchema}, {"stack", name_of(predicted.strategy.stack)}, {"steps", summary.steps}};
   json["finished"] = summary.is_finished;
+  json["skipped_updates"] = measured.progress.step - measured.progress.applied_updates;
+  json["evaluation"] = evaluations_to_json(summary);
+  json["data"] = summary.data_counts.empty() ? OrderedJson() : OrderedJson::parse(summary.data_counts);
+  json["changed_on_resume"] = summary.changes;
   json["cluster"] = cluster_to_json(answer.job.cluster);
   json["strategy"] = strategy_to_json(answer.job, predicted.strategy);
   json["predicted"] = predicted_peaks(highest(predicted));

@@ -15,6 +15,9 @@ struct RunSummary {
   std::vector<RankReport> ranks;
   RankReport measured;  // the fullest GPU, and the host's total
   bool is_finished = true;
+  std::string data_counts;           // as JSON text; empty without data
+  std::vector<std::string> changes;  // of settings, since the run that this one resumes
+  fs::path checkpoints;
   std::string outcome;  // what is now where
 };
 

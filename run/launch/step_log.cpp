@@ -15,9 +15,11 @@ StepLog::StepLog(fs::path metrics_file, int64_t finished_steps, int64_t total_st
   if (metrics_file_.empty() || !fs::exists(metrics_file_)) return;
   std::ifstream lines(metrics_file_);
   uintmax_t kept_bytes = 0;
-  std::string line;
-  for (int64_t step = 0; step < finished_steps && std::getline(lines, line) && !lines.eof(); ++step)
-    kept_bytes += line.size() + 1;
+  // The file need not start at the first update, since it may have been deleted before an earlier resumption.
+  for (std::string line; std::getline(lines, line) && !lines.eof(); kept_bytes += line.size() + 1) {
+    const Json record = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (!record.contains("step") || record["step"] > finished_steps) break;
+  }
   fs::resize_file(metrics_file_, kept_bytes);
 }
 
@@ -29,11 +31,12 @@ void StepLog::add(const StepRecord& record, int64_t device_peak_bytes) {
   if (!metrics_file_.empty()) {
     OrderedJson line = {{"step", record.step}, {"loss", record.loss},     {"grad_norm", record.grad_norm},
                         {"lr", record.lr},     {"tokens", record.tokens}, {"seconds", record.seconds}};
+    if (record.eval_loss_before) line["eval_loss_before"] = *record.eval_loss_before;
     if (record.eval_loss) line["eval_loss"] = *record.eval_loss;
     if (record.loss_scale) line.update({{"loss_scale", *record.loss_scale}, {"skipped", record.is_skipped}});
     if (!metrics_.is_open()) metrics_.open(metrics_file_, std::ios::app);
     if (!(metrics_ << line.dump() << '\n' << std::flush))
-      throw RunError(metrics_file_.string() + ": cannot write; the disk may be full");
+      throw RunError(metrics_file_.string() + ": cannot write; the disk may be full, or `ulimit -f` too low");
   }
 
   elapsed_seconds_ += record.seconds;

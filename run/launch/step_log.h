@@ -16,6 +16,7 @@ struct StepRecord {
   int64_t tokens = 0;
   double seconds = 0;
   std::optional<double> eval_loss;
+  std::optional<double> eval_loss_before;  // Only the first update has this.
   std::optional<double> loss_scale;
   bool is_skipped = false;  // for an overflow
 };

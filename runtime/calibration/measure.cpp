@@ -262,16 +262,16 @@ class Rank {
 
 }  // namespace
 
-void measure_machine(const fs::path& run_folder, int rank, const FailureHandler& on_failure) {
-  const CalibrationRequest request = read_calibration_request(run_folder);
-  const ControlStore control(run_folder / "control", rank, static_cast<int>(request.ranks));
+std::vector<Timings> measure_machine(const CalibrationRequest& request, const fs::path& store, int rank,
+                                     const FailureHandler& on_failure) {
+  const ControlStore control(store, rank, static_cast<int>(request.ranks));
   Rank timed(request, {control, "all", rank, control.ranks()}, on_failure);
   // The first round loads kernels and touches pages. The others each visit every probe, so that a slow spell spoils
   // one time of many probes, and not all the times of one.
   timed.measure_round();
   std::vector<Timings> rounds;
   while (std::ssize(rounds) < request.rounds) rounds.push_back(timed.measure_round());
-  write_timings(run_folder, rank, rounds);
+  return rounds;
 }
 
 }  // namespace headroom

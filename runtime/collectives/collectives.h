@@ -17,6 +17,7 @@ struct Rendezvous {
   std::string group;
   int rank = 0;
   int ranks = 1;
+  std::chrono::milliseconds timeout = kCollectiveTimeout;
 };
 
 // Each works in place, allocates nothing, and is ordered with the rest of the calling lane's work.

@@ -30,6 +30,7 @@ class ControlStore {
  public:
   // On one machine, through a file, which needs no port.
   ControlStore(const fs::path& file, int rank, int ranks);
+  // Rank 0 hosts the store, also under torchrun, whose own holds the keys of earlier tries and ends with its agent.
   explicit ControlStore(const RankEnvironment& environment);
   ControlStore(const ControlStore&) = delete;
   ControlStore& operator=(const ControlStore&) = delete;
@@ -43,8 +44,16 @@ class ControlStore {
 
   // Waits for all the others, and returns what each gave, by rank. Throws RunError if one has given up.
   std::vector<std::string> exchange(const std::string& mine);
-  // Shows that this rank is alive, and returns how often the next one has. Throws as `exchange` does.
-  int64_t heartbeat() const;
+  struct Counts {
+    int64_t next_rank_heartbeats;
+    int64_t job_steps;
+  };
+  // Shows that this rank is alive and has finished so many more steps. Throws as `exchange` does.
+  Counts heartbeat(int64_t new_steps) const;
+
+  // A note in torchrun's own store, which outlives a restart of the ranks. Without torchrun there are none.
+  void leave_note(const std::string& key) const;
+  bool has_note(const std::string& key) const;
   // Returns within a second, even where the store does not answer.
   void give_up(const std::string& message) const;
   // The store's host must not go before the others have read their last message.

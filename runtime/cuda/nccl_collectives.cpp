@@ -29,7 +29,7 @@ class NcclCollectives final : public Collectives {
   NcclCollectives(const Rendezvous& rendezvous, at::Device device) {
     const auto store = rendezvous.control.store_for(rendezvous.group);
     const auto options = NcclBackend::Options::create(/*is_high_priority_stream=*/true);
-    options->timeout = kCollectiveTimeout;
+    options->timeout = rendezvous.timeout;
     backend_ = c10::make_intrusive<NcclBackend>(store, rendezvous.rank, rendezvous.ranks, options);
     // NCCL takes its memory now, before the allocator does. That for sends and receives comes in the rehearsal.
     backend_->eagerConnectSingleDevice(device);

@@ -39,6 +39,7 @@ Executor::Executor(const RunSpec& spec, const Schedule& schedule, ExecutorSetup 
       stashes_(model_.blocks.size() * static_cast<size_t>(programs_.frames)) {}
 
 Readings Executor::run(const Program& program, const ProgramInputs& inputs) {
+  const Watchdog::Waiting waiting(setup_.watchdog, "training");
   Lanes& lanes = setup_.lanes;
   std::vector<bool> is_awaited(program.steps.size());
   for (const Step& step : program.steps) {
@@ -149,6 +150,7 @@ void Executor::execute(const Step& step, size_t frame, const MicroBatch* batch, 
       break;
   }
   for (const BufferId id : step.frees) buffers_.free(id);
+  setup_.watchdog.count_finished_step();
 }
 
 void Executor::run_copy(const Step& step, size_t frame) {

@@ -6,10 +6,11 @@
 namespace headroom {
 namespace {
 
-constexpr double kTickShare = 0.05;
-// A rank that waits for a silent one may be stuck in a step itself, so silence is judged first.
+constexpr double kTickShare = 0.025;
+// A silent rank can leave another stuck in a step, and either stalls the whole job. So they are judged in that order.
 constexpr double kSilentShare = 0.7;
-constexpr double kStuckShare = 0.9;
+constexpr double kStuckShare = 0.8;
+constexpr double kStalledShare = 0.9;
 
 }  // namespace
 
@@ -20,6 +21,13 @@ Watchdog::Task::Task(Watchdog& watchdog, Lane lane, const char* literal_name, do
 }
 
 Watchdog::Task::~Task() { watchdog_.running_[lane_].name.store(nullptr, std::memory_order_relaxed); }
+
+Watchdog::Waiting::Waiting(Watchdog& watchdog, const char* literal_name) : watchdog_(watchdog) {
+  watchdog_.count_finished_step();
+  watchdog_.waiting_in_.store(literal_name, std::memory_order_relaxed);
+}
+
+Watchdog::Waiting::~Waiting() { watchdog_.waiting_in_.store(nullptr, std::memory_order_relaxed); }
 
 Watchdog::Watchdog(const ControlStore& control, double timeout_seconds, FailureHandler on_failure)
     : control_(control),
@@ -57,10 +65,13 @@ void Watchdog::heartbeat() {
   if (control_.ranks() == 1) return;
   try {
     int64_t last_beats = 0;
+    int64_t told_steps = 0;
     for (std::unique_lock lock(mutex_); tick(lock, stops_beating_) >= 0;) {
       lock.unlock();
-      const int64_t beats = control_.heartbeat();
+      const int64_t steps = own_steps_.load(std::memory_order_relaxed);
+      const auto [beats, job_steps] = control_.heartbeat(steps - std::exchange(told_steps, steps));
       lock.lock();
+      job_steps_ = job_steps;
       store_silent_seconds_ = 0;
       if (beats != std::exchange(last_beats, beats)) next_rank_silent_seconds_ = 0;
     }
@@ -71,6 +82,8 @@ void Watchdog::heartbeat() {
 
 void Watchdog::judge() {
   std::unique_lock lock(mutex_);
+  int64_t last_steps = 0;
+  double stalled_seconds = 0;
   for (double seconds = 0; (seconds = tick(lock, stops_judging_)) >= 0;) {
     const std::string advice = " (--hang-timeout is " + format_duration(timeout_seconds_) + ")";
     store_silent_seconds_ += seconds;
@@ -86,6 +99,13 @@ void Watchdog::judge() {
       if (name != nullptr && task.seconds > kStuckShare * timeout_seconds_)
         on_failure_(RunError("it hangs in its step '" + std::string(name) + "'" + advice));
     }
+    const int64_t steps = job_steps_ + own_steps_.load(std::memory_order_relaxed);
+    const char* const waiting_in = waiting_in_.load(std::memory_order_relaxed);
+    stalled_seconds =
+        waiting_in == nullptr || steps != std::exchange(last_steps, steps) ? 0 : stalled_seconds + seconds;
+    if (stalled_seconds > kStalledShare * timeout_seconds_)
+      on_failure_(OtherRankFailed("every rank is alive, but a collective or a GPU never finishes while " +
+                                  std::string(waiting_in) + advice));
   }
 }
 

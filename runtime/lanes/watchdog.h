@@ -1,4 +1,5 @@
-// Ends the job when a rank hangs, and names that rank. Each rank watches its own steps, and the next rank's pulse.
+// Ends the job when a rank hangs, and names that rank. Each rank watches its own steps, the next rank's heartbeat,
+// and whether any rank at all still finishes a step.
 // Time is counted in ticks, so a job that is suspended as a whole goes on when it wakes.
 #pragma once
 
@@ -27,12 +28,26 @@ class Watchdog {
     Lane lane_;
   };
 
+  // Work that may wait for other ranks or for a GPU, for as long as this lives. It may take any time while some rank
+  // goes on finishing steps.
+  class Waiting {
+   public:
+    Waiting(Watchdog& watchdog, const char* literal_name);
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting();
+
+   private:
+    Watchdog& watchdog_;
+  };
+
   Watchdog(const ControlStore& control, double timeout_seconds, FailureHandler on_failure);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();
 
   void set_hang_timeout(double seconds);
+  void count_finished_step() { own_steps_.fetch_add(1, std::memory_order_relaxed); }
 
  private:
   // Lanes take no lock here, which would order them, and so hide their races from ThreadSanitizer.
@@ -55,6 +70,9 @@ class Watchdog {
   EnumMap<Lane, Running> running_;
   double next_rank_silent_seconds_ = 0;
   double store_silent_seconds_ = 0;
+  std::atomic<const char*> waiting_in_ = nullptr;
+  std::atomic<int64_t> own_steps_ = 0;
+  int64_t job_steps_ = 0;  // of all ranks together, as of the last heartbeat
   bool stops_beating_ = false;
   bool stops_judging_ = false;
   std::thread beater_;

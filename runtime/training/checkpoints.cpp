@@ -1,8 +1,9 @@
 #include "runtime/training/checkpoints.h"
 
-#include <cstdio>
+#include <algorithm>
 
 #include "support/checksum.h"
+#include "support/console.h"
 
 namespace headroom {
 namespace {
@@ -45,14 +46,16 @@ std::string find_damage(const fs::path& checkpoint, Manifest& manifest, ControlS
   return "";
 }
 
-}  // namespace
-
+// It allows for the size of the file.
 Watchdog::Task flushing(Watchdog& watchdog, const fs::path& file) {
   constexpr double kSlowestBytesPerSecond = 10e6;  // a 100 Mbit/s link to the file server
   return {watchdog, Lane::host, "flush to disk", static_cast<double>(fs::file_size(file)) / kSlowestBytesPerSecond};
 }
 
-void save_checkpoint(const RunSpec& spec, const Progress& progress, Executor& executor, ControlStore& control) {
+}  // namespace
+
+void save_checkpoint(const RunSpec& spec, const Progress& progress, int64_t kept, Executor& executor,
+                     ControlStore& control) {
   const fs::path folder = unfinished_checkpoint(spec.paths.checkpoints);
   std::string checksum;
   if (const std::vector<TensorShape> slices = slices_to_write(executor, control.rank()); !slices.empty()) {
@@ -72,28 +75,64 @@ void save_checkpoint(const RunSpec& spec, const Progress& progress, Executor& ex
       if (!checksums[rank].empty()) manifest.files.push_back({file_of(rank), checksums[rank]});
     }
     manifest.companions = add_companions(folder, spec.paths.companions);
-    publish_checkpoint(spec.paths.checkpoints, manifest, spec.hyperparameters.kept_checkpoints);
+    publish_checkpoint(spec.paths.checkpoints, manifest, kept);
   }
   control.exchange("");
 }
 
-std::optional<Progress> restore_checkpoint(const RunSpec& spec, Executor& executor, ControlStore& control) {
-  const std::vector<fs::path> checkpoints = list_checkpoints(spec.paths.checkpoints);
-  std::string damage;
-  for (size_t index = 0; index < checkpoints.size(); ++index) {
-    Manifest manifest;
-    damage = find_damage(checkpoints[index], manifest, control);
-    const std::string news =
-        damage.empty() ? "Resuming from " + checkpoints[index].string() : "Damaged, and passed over: " + damage;
-    if (control.rank() == 0) std::fputs((news + "\n").c_str(), stderr);
-    if (!damage.empty()) continue;
-    for (size_t newer = 0; newer < index && control.rank() == 0; ++newer) set_aside(checkpoints[newer]);
-    const CheckpointFiles files(checkpoints[index], manifest.files);
-    executor.run(executor.programs().restore, {.files = &files});
-    return manifest.progress;
+void save_trained_weights(const RunSpec& spec, const Progress& progress, const WeightFiles& files, Executor& executor,
+                          ControlStore& control) {
+  executor.run(executor.programs().save, {.files = &files});
+  if (spec.paths.saved_weights.empty()) return;
+  std::vector<fs::path> saved(fs::directory_iterator(spec.paths.saved_weights), {});
+  std::ranges::sort(saved);
+  // On a network file system, only the writer can flush what it wrote.
+  for (const fs::path& file : saved) {
+    const Watchdog::Task task = flushing(executor.watchdog(), file);
+    File(file, File::Mode::write).sync();
   }
-  if (checkpoints.empty()) return std::nullopt;
-  throw RunError("every checkpoint is damaged (" + damage + "); to start again, name a new --output");
+  control.exchange("");
+
+  // The ranks take the files in turn to hash them.
+  const auto ranks = static_cast<size_t>(control.ranks());
+  Manifest record{progress, spec.identity};
+  for (size_t first = 0; first < saved.size(); first += ranks) {
+    std::string own;
+    if (const size_t index = first + static_cast<size_t>(control.rank()); index < saved.size()) {
+      const Watchdog::Task task = flushing(executor.watchdog(), saved[index]);
+      own = checksum_of_file(saved[index]);
+    }
+    for (const std::string& checksum : control.exchange(own)) {
+      if (!checksum.empty()) record.files.push_back({saved[record.files.size()].filename(), checksum});
+    }
+  }
+  if (control.rank() == 0) write_manifest_file(spec.paths.record, record);
+  control.exchange("");
+}
+
+std::optional<Checkpoint> choose_checkpoint(const RunSpec& spec, ControlStore& control, std::string& damage) {
+  const std::vector<fs::path> checkpoints = list_checkpoints(spec.paths.checkpoints);
+  std::vector<std::string> passed_over;
+  for (const fs::path& path : checkpoints) {
+    Manifest manifest;
+    damage = find_damage(path, manifest, control);
+    if (!damage.empty()) {
+      passed_over.push_back(damage);
+      continue;
+    }
+    for (size_t newer = 0; newer < passed_over.size() && control.rank() == 0; ++newer) {
+      note("Damaged, and passed over: " + passed_over[newer]);
+      set_aside(checkpoints[newer]);
+    }
+    if (control.rank() == 0) note("Resuming from " + path.string());
+    return Checkpoint{path, std::move(manifest)};
+  }
+  return std::nullopt;
+}
+
+void restore_checkpoint(const Checkpoint& checkpoint, Executor& executor) {
+  const CheckpointFiles files(checkpoint.path, checkpoint.manifest.files);
+  executor.run(executor.programs().restore, {.files = &files});
 }
 
 }  // namespace headroom

@@ -27,7 +27,9 @@ std::unique_ptr<Device> make_device(const RunSpec& spec, [[maybe_unused]] int lo
 
 // Only along the axes that the rank's stage uses. A group is named by its first rank.
 EnumMap<MeshAxis, std::unique_ptr<Collectives>> connect(Device& device, const ControlStore& control,
-                                                        const Schedule& schedule, int64_t rank) {
+                                                        const Schedule& schedule, int64_t rank, double hang_seconds) {
+  // The watchdog names the cause of a hang, so c10d must not give up before it does.
+  const auto timeout = kCollectiveTimeout + std::chrono::seconds(std::llround(std::min(hang_seconds, 1e8)));
   const Mesh& mesh = schedule.mesh;
   const std::vector<Step>& steps =
       schedule.stages.at(static_cast<size_t>(mesh.index_of(rank, MeshAxis::pipeline))).step.steps;
@@ -38,7 +40,7 @@ EnumMap<MeshAxis, std::unique_ptr<Collectives>> connect(Device& device, const Co
         std::ranges::any_of(steps, [axis](const Step& step) { return step.communicates() && step.axis == axis; });
     const std::string name = name_of(axis) + " " + std::to_string(rank - (index * mesh.stride_of(axis)));
     groups[axis] = is_used
-                       ? device.connect({control, name, static_cast<int>(index), static_cast<int>(mesh.size_of(axis))})
+                       ? device.connect({control, name, static_cast<int>(index), static_cast<int>(mesh.size_of(axis)), timeout})
                        : make_lone_rank();
   }
   return groups;
@@ -82,7 +84,11 @@ RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchd
 
   // A dry rank meets nobody, and stands for its stage.
   const int64_t rank = spec.job.cluster.device == DeviceKind::dry ? local_rank : control.rank();
-  const auto groups = connect(*device, control, schedule, rank);
+  control.exchange("");
+  const auto groups = [&] {
+    const Watchdog::Waiting waiting(watchdog, "connecting");
+    return connect(*device, control, schedule, rank, spec.hang_seconds);
+  }();
   const std::unique_ptr<Lanes> lanes =
       shuffle_seed ? make_shuffled_lanes(*device, std::stoull(*shuffle_seed) + static_cast<uint64_t>(control.rank()))
                    : make_threaded_lanes(*device, on_failure);
@@ -105,22 +111,20 @@ RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchd
   return report;
 }
 
-int run_local_rank(const fs::path& run_folder, int rank, StepObserver observer) {
+int run_local_rank(const LocalRank& local, StepObserver observer) {
   take_stop_signals();
-  const FailureHandler on_failure = ending_with(
-      rank,
-      [file = rank_failure_file(run_folder, rank)](const std::string& cause) { write_file_atomically(file, cause); });
+  const FailureHandler on_failure = ending_with(local.rank, [&local](const std::string& cause) { write_bytes(local.reply, cause); });
   try {
-    if (holds_calibration_request(run_folder)) {
-      measure_machine(run_folder, rank, on_failure);
+    const std::string request = read_bytes(local.request);
+    if (local.task == RankTask::calibrate) {
+      write_bytes(local.reply, encode_timings(measure_machine(decode_calibration_request(request), local.store, local.rank, on_failure)));
       return kExitDone;
     }
-    const RunSpec spec = read_run_spec(run_folder);
+    const RunSpec spec = decode_run_spec(request);
     const bool is_alone = spec.job.cluster.device == DeviceKind::dry || spec.only_opens_device;
-    ControlStore control(run_folder / (is_alone ? "alone-" + std::to_string(rank) : "control"), is_alone ? 0 : rank,
-                         is_alone ? 1 : static_cast<int>(spec.job.cluster.gpus));
+    ControlStore control(local.store, is_alone ? 0 : local.rank, is_alone ? 1 : static_cast<int>(spec.job.cluster.gpus));
     Watchdog watchdog(control, spec.hang_seconds, on_failure);
-    write_rank_report(run_folder, rank, run_rank(spec, control, watchdog, rank, std::move(observer), on_failure));
+    write_bytes(local.reply, encode_report(run_rank(spec, control, watchdog, local.rank, std::move(observer), on_failure)));
   } catch (const std::exception& error) {
     on_failure(error);
   }

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "run/launch/run_spec.h"
+#include "run/launch/ranks.h"
 #include "runtime/collectives/control_store.h"
 #include "runtime/lanes/watchdog.h"
 
@@ -28,6 +28,6 @@ RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchd
                     StepObserver observer, const FailureHandler& on_failure);
 
 // Runs a rank that `headroom` started on this machine, and returns its exit status.
-int run_local_rank(const fs::path& run_folder, int rank, StepObserver observer);
+int run_local_rank(const LocalRank& local, StepObserver observer);
 
 }  // namespace headroom

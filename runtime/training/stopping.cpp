@@ -1,5 +1,7 @@
 #include "runtime/training/stopping.h"
 
+#include <unistd.h>
+
 #include <atomic>
 #include <csignal>
 
@@ -10,6 +12,7 @@ namespace {
 constexpr double kAssumedBytesPerSecond = 100e6;
 
 std::atomic<bool> is_signalled = false;
+pid_t watched_parent = 0;
 
 }  // namespace
 
@@ -29,7 +32,9 @@ void take_stop_signals() {
   pthread_sigmask(SIG_UNBLOCK, &signals, nullptr);
 }
 
-bool was_signalled() { return is_signalled; }
+void stop_when_orphaned() { watched_parent = getppid(); }
+
+bool was_signalled() { return is_signalled || (watched_parent != 0 && getppid() != watched_parent); }
 
 Deadline::Deadline(const RunSpec& spec)
     : unix_seconds_(spec.deadline_unix_seconds),

@@ -1,4 +1,4 @@
-// Why a run saves and stops before its end: a signal, or its time limit.
+// Why a run saves and stops before its end: a signal, the loss of its agent, or its time limit.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,9 @@ namespace headroom {
 
 // From now on SIGINT, SIGTERM, SIGHUP and SIGUSR1 only ask for a stop. Any that were held back arrive now.
 void take_stop_signals();
+// A signal that torchrun does not handle, such as the SIGUSR1 that Slurm sends, ends it and leaves its ranks running.
+// From now on the loss of the parent process counts as a signal.
+void stop_when_orphaned();
 bool was_signalled();
 
 class Deadline {

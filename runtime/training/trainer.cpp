@@ -1,11 +1,16 @@
 #include "runtime/training/trainer.h"
 
 #include <algorithm>
+#include <iomanip>
 #include <numeric>
+#include <sstream>
 
+#include "run/checkpoints/base_model.h"
+#include "run/launch/resumption.h"
 #include "run/launch/step_log.h"
 #include "runtime/training/checkpoints.h"
 #include "runtime/training/clock.h"
+#include "runtime/training/divergence.h"
 #include "runtime/training/learning_rate.h"
 #include "runtime/training/stopping.h"
 #include "support/errors.h"
@@ -33,52 +38,93 @@ void rehearse(const RunSpec& spec, Executor& executor) {
   }
 }
 
+std::optional<double> if_finite(double value) { return std::isfinite(value) ? std::optional(value) : std::nullopt; }
+
+std::string with_decimals(double loss) {
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(4) << loss;
+  return text.str();
+}
+
+// Every rank reads the same losses and norms, so all take the same decisions. A function that returns a text returns the
+// reason to give up, or else an empty one.
 class Trainer {
  public:
-  Trainer(const RunSpec& spec, Executor& executor, ControlStore& control)
+  Trainer(const RunSpec& spec, const WeightFiles& weight_files, Executor& executor, ControlStore& control)
       : spec_(spec),
         values_(spec.hyperparameters),
+        weight_files_(weight_files),
         executor_(executor),
         control_(control),
         scales_loss_(spec.strategy.compute_dtype() == DType::fp16),
+        can_save_(!spec.paths.checkpoints.empty()),
         share_{executor.schedule().mesh.index_of(control.rank(), MeshAxis::data),
                executor.schedule().mesh.size_of(MeshAxis::data), spec.strategy.micro_batch},
         file_(spec.paths.train_tokens),
         order_(file_.entries().size(), spec.job.workload.global_batch, values_.seed, values_.shuffles),
-        progress_(
-            restore_checkpoint(spec, executor, control).value_or(Progress{.loss_scale = values_.initial_loss_scale})),
-        log_(control.rank() == 0 ? spec.paths.metrics : fs::path(), progress_.step, values_.steps),
-        deadline_(spec) {
-    if (!scales_loss_) progress_.loss_scale = 1;
-  }
+        deadline_(spec) {}
 
   RankReport run() {
-    RankReport report{.first_loss = progress_.first_loss};
-    std::vector<double> step_seconds;
-    const bool can_stop = !spec_.paths.checkpoints.empty();
-    for (bool stops = false; progress_.step < values_.steps && !stops;) {
-      const auto started = Clock::now();
-      StepRecord record = update(can_stop && (was_signalled() || deadline_.is_near()), stops);
-      step_seconds.push_back(record.seconds = seconds_since(started));
-      const bool is_last = record.step == values_.steps;
-      const bool evaluates = is_last || (values_.eval_every_steps > 0 && record.step % values_.eval_every_steps == 0);
-      if (evaluates && !spec_.paths.eval_tokens.empty()) record.eval_loss = evaluate();
-      deadline_.note_update(seconds_since(started));
-      if (control_.rank() == 0) log_.add(record, std::ranges::max(executor_.measured_peak_bytes().values));
-      if (record.step == 1 && std::isfinite(record.loss)) report.first_loss = progress_.first_loss = record.loss;
-      report.last_loss = record.loss;
-      if (can_stop && ((stops && !is_last) || record.step % values_.save_every_steps == 0)) save();
-    }
-    std::ranges::sort(step_seconds);
-    if (!step_seconds.empty()) report.step_seconds = step_seconds[step_seconds.size() / 2];
-    report.finished_steps = progress_.step;
+    RankReport report{.failure = start()};
+    if (!report.failure.empty()) return report;
+    log_.emplace(control_.rank() == 0 ? spec_.paths.metrics : fs::path(), progress_.step, values_.steps);
+    for (bool stops = false; progress_.step < values_.steps && !stops && report.failure.empty();)
+      report.failure = take_step(*log_, stops);
+    if (report.failure.empty() && progress_.step == values_.steps) report.failure = finish();
+    std::ranges::sort(step_seconds_);
+    if (!step_seconds_.empty()) report.step_seconds = step_seconds_[step_seconds_.size() / 2];
+    report.progress = progress_;
     return report;
   }
 
  private:
-  // As in Trainer, a step that overflows uses up its samples, but does not move the learning rate on.
+  // The losses before the first update are taken while the base's weights are still loaded.
+  std::string start() {
+    std::string damage;
+    const std::optional<Checkpoint> checkpoint = choose_checkpoint(spec_, control_, damage);
+    if (!checkpoint && !damage.empty())
+      return "every checkpoint is damaged (" + damage + "); to start again, name a new --output";
+    if (checkpoint) progress_ = checkpoint->manifest.progress;
+    saved_step_ = progress_.step;
+    if (!progress_.trend.first_probe_loss) progress_.trend.first_probe_loss = if_finite(probe_loss());
+    if (progress_.evaluations.fingerprint != spec_.eval_fingerprint) {
+      progress_.evaluations = {spec_.eval_fingerprint};
+      if (!spec_.paths.eval_tokens.empty()) progress_.evaluations.first_loss = if_finite(eval_loss());
+    }
+    if (checkpoint) restore_checkpoint(*checkpoint, executor_);
+
+    // A checkpoint's scale holds only if it grew from the same --loss-scale. One with no note of that is taken at its word.
+    const bool has_own_scale = progress_.initial_loss_scale ? progress_.initial_loss_scale == values_.initial_loss_scale
+                                                            : progress_.loss_scale != 1;
+    if (!scales_loss_ || !has_own_scale) {
+      progress_.loss_scale = scales_loss_ ? values_.initial_loss_scale : 1;
+      progress_.steps_since_overflow = 0;
+    }
+    progress_.initial_loss_scale = scales_loss_ ? std::optional(values_.initial_loss_scale) : std::nullopt;
+    return "";
+  }
+
+  std::string take_step(StepLog& log, bool& stops) {
+    const auto started = Clock::now();
+    StepRecord record = update(can_save_ && (was_signalled() || deadline_.is_near()), stops);
+    if (scales_loss_ ? record.is_skipped && progress_.loss_scale < 2 : record.is_skipped || !std::isfinite(record.loss))
+      return give_up_at(record.step);
+    count(record);
+    step_seconds_.push_back(record.seconds = seconds_since(started));
+
+    const bool is_last = record.step == values_.steps;
+    const bool is_due = record.step % values_.save_every_steps == 0;
+    const bool evaluates = is_last || is_due || (values_.eval_every_steps > 0 && record.step % values_.eval_every_steps == 0);
+    if (record.step == 1) record.eval_loss_before = progress_.evaluations.first_loss;
+    const bool is_best = evaluates && !spec_.paths.eval_tokens.empty() && evaluate(record);
+    deadline_.note_update(seconds_since(started));
+    if (control_.rank() == 0) log.add(record, std::ranges::max(executor_.measured_peak_bytes().values));
+    if (!is_last && (stops || ((is_due || is_best) && progress_.applied_updates > 0))) save(values_.kept_checkpoints);
+    return "";
+  }
+
   StepRecord update(bool asks_to_stop, bool& stops) {
-    const int64_t step = ++progress_.step;
+    const int64_t step = progress_.step + 1;
     DistributedSampler sampler(file_, order_.samples_of_update(step - 1), share_,
                                derive_seed({values_.seed, kDropoutStream, static_cast<uint64_t>(step)}));
     const UpdateSettings settings{values_, progress_.applied_updates + 1,
@@ -95,28 +141,36 @@ class Trainer {
     StepRecord record{step, readings.loss, readings.gradient_norm, settings.lr, sampler.total_tokens()};
     record.is_skipped = !std::isfinite(readings.gradient_norm);
     if (scales_loss_) record.loss_scale = settings.loss_scale;
-    if (scales_loss_ ? record.is_skipped && settings.loss_scale < 2
-                     : record.is_skipped || !std::isfinite(readings.loss)) {
-      const char* const advice = progress_.applied_updates == 0 ? "check the model's weights" : "try a lower --lr";
-      throw RunError("the loss or its gradient is not finite in update " + std::to_string(step) + "; " + advice +
-                     (scales_loss_ ? ", or a --precision with more range than fp16" : ""));
-    }
-    progress_.applied_updates += record.is_skipped ? 0 : 1;
-    if (scales_loss_) adjust_loss_scale(record.is_skipped);
     return record;
   }
 
-  void adjust_loss_scale(bool has_overflowed) {
-    if (!has_overflowed && ++progress_.steps_since_overflow < kStepsBeforeScaleDoubles) return;
-    progress_.loss_scale *= has_overflowed ? 0.5 : 2;
+  // As in Trainer, a step that overflows uses up its samples, but does not move the learning rate on.
+  void count(const StepRecord& record) {
+    progress_.step = record.step;
+    progress_.applied_updates += record.is_skipped ? 0 : 1;
+    if (std::isfinite(record.loss)) {
+      progress_.first_loss = progress_.first_loss.value_or(record.loss);
+      progress_.last_loss = record.loss;
+      add_to_trend(progress_.trend, record.loss, std::ssize(order_.samples_of_update(record.step - 1)));
+    }
+    if (!scales_loss_ || (!record.is_skipped && ++progress_.steps_since_overflow < kStepsBeforeScaleDoubles)) return;
+    progress_.loss_scale *= record.is_skipped ? 0.5 : 2;
     progress_.steps_since_overflow = 0;
   }
 
-  // The mean over all target tokens of the file.
-  double evaluate() {
-    const TokenFile file(spec_.paths.eval_tokens);
-    std::vector<size_t> sequences(file.entries().size());
-    std::iota(sequences.begin(), sequences.end(), size_t{0});
+  // Returns whether the loss is the best so far.
+  bool evaluate(StepRecord& record) {
+    const double loss = record.eval_loss.emplace(eval_loss());
+    Evaluations& evaluations = progress_.evaluations;
+    evaluations.last_loss = if_finite(loss);
+    if (progress_.applied_updates == 0 || !(loss < evaluations.best_loss.value_or(INFINITY))) return false;
+    evaluations.best_loss = loss;
+    evaluations.best_step = record.step;
+    return true;
+  }
+
+  // The mean over all target tokens of these sequences.
+  double mean_loss(const TokenFile& file, std::span<const size_t> sequences) {
     DistributedSampler sampler(file, sequences, share_, /*dropout_seed=*/0);
     double loss = 0;
     for (int64_t rounds = ceil_div(std::ssize(sequences), share_.ranks * share_.micro_batch); rounds > 0; --rounds)
@@ -124,24 +178,90 @@ class Trainer {
     return loss;
   }
 
-  void save() {
+  double eval_loss() {
+    const TokenFile file(spec_.paths.eval_tokens);
+    std::vector<size_t> sequences(file.entries().size());
+    std::iota(sequences.begin(), sequences.end(), size_t{0});
+    return mean_loss(file, sequences);
+  }
+
+  // The probe is the first samples that the run trains on.
+  double probe_loss() {
+    std::vector<size_t> sequences;
+    for (int64_t update = 0; update < order_.updates_per_epoch() && sequences.size() < kProbeSequences; ++update)
+      std::ranges::copy(order_.samples_of_update(update), std::back_inserter(sequences));
+    return mean_loss(file_, std::span(sequences).first(std::min(sequences.size(), kProbeSequences)));
+  }
+
+  std::string lower_rate_advice() const {
+    return std::string("try a lower --lr") + (scales_loss_ ? ", or a --precision with more range than fp16" : "");
+  }
+
+  // Saves the weights as they are, beside all earlier checkpoints, and returns where.
+  std::string keep_weights() {
+    if (!can_save_) return "";
+    save(/*kept=*/INT64_MAX);
+    return ". The weights are kept in " + checkpoint_of_step(spec_.paths.checkpoints, progress_.step).string();
+  }
+
+  std::string give_up_at(int64_t step) {
+    const std::string cause = "the loss or its gradient is not finite in update " + std::to_string(step) + "; ";
+    if (progress_.applied_updates == 0)
+      return cause + "check the model's weights" + (scales_loss_ ? ", or try a --precision with more range than fp16" : "");
+    // Unless it updates in the backward pass, the optimizer has left the weights as they were.
+    const double loss = spec_.strategy.optimizer == Optimizer::lomo ? NAN : probe_loss();
+    if (std::isfinite(loss)) {
+      progress_.trend.has_diverged = loss_diverged_from(progress_.trend, loss, values_.shuffles).has_value();
+      if (progress_.trend.has_diverged) return cause + lower_rate_advice() + ", in a new --output" + keep_weights();
+      save(/*kept=*/INT64_MAX);
+    }
+    return with_resume_hint(cause + lower_rate_advice(), spec_.paths.checkpoints);
+  }
+
+  // A model is written only if it is fit for use.
+  std::string finish() {
+    if (progress_.applied_updates == 0) {
+      return "fp16 overflowed in every update, so all " + std::to_string(progress_.step) +
+             " were skipped and nothing was learnt; lower --loss-scale, or try a --precision with more range";
+    }
+    const double loss = probe_loss();
+    if (!std::isfinite(loss)) return "the loss is not finite after the last update, so no model was written; " + lower_rate_advice();
+    const std::optional<double> before = loss_diverged_from(progress_.trend, loss, values_.shuffles);
+    progress_.trend.has_diverged = before.has_value();
+    if (before) {
+      return "the run diverged: its loss rose from " + with_decimals(*before) + " to " + with_decimals(loss) +
+             ", so no model was written; try a lower --lr, in a new --output" + keep_weights();
+    }
+    // The model goes first, since its space on the disk is reserved and a checkpoint's is not.
+    if (spec_.job.workload.saves) save_trained_weights(spec_, progress_, weight_files_, executor_, control_);
+    if (progress_.step % values_.save_every_steps == 0) save(values_.kept_checkpoints);
+    return "";
+  }
+
+  void save(int64_t kept) {
+    if (!can_save_ || saved_step_ == progress_.step) return;
     const auto started = Clock::now();
-    log_.sync();
-    save_checkpoint(spec_, progress_, executor_, control_);
+    if (log_) log_->sync();
+    save_checkpoint(spec_, progress_, kept, executor_, control_);
+    saved_step_ = progress_.step;
     deadline_.note_save(seconds_since(started));
   }
 
   const RunSpec& spec_;
   const Hyperparameters& values_;
+  const WeightFiles& weight_files_;
   Executor& executor_;
   ControlStore& control_;
   bool scales_loss_;
+  bool can_save_;
   DistributedSampler::Share share_;
   TokenFile file_;
   SampleOrder order_;
-  Progress progress_;
-  StepLog log_;
   Deadline deadline_;
+  Progress progress_;
+  int64_t saved_step_ = 0;
+  std::optional<StepLog> log_;
+  std::vector<double> step_seconds_;
 };
 
 }  // namespace
@@ -151,18 +271,18 @@ RankReport train(const RunSpec& spec, Executor& executor, ControlStore& control)
   const auto started = Clock::now();
   executor.run(executor.programs().load, {.files = &files});
   const double load_seconds = seconds_since(started);
+  control.exchange("");
+  if (control.rank() == 0 && !spec.weights_stamps.empty() && file_stamps(*spec.job.model, spec.paths.weights) != spec.weights_stamps)
+    throw RunError("the weights in " + spec.paths.weights.string() + " were changed while they were being loaded");
   rehearse(spec, executor);
-  RankReport report = spec.hyperparameters.steps > 0 ? Trainer(spec, executor, control).run() : RankReport{};
-  report.load_seconds = load_seconds;
-  if (spec.job.workload.saves && report.finished_steps == spec.hyperparameters.steps) {
+
+  RankReport report;
+  if (spec.hyperparameters.steps > 0) {
+    report = Trainer(spec, files, executor, control).run();
+  } else if (spec.job.workload.saves) {
     executor.run(executor.programs().save, {.files = &files});
-    // On a network file system, only the writer can flush what it wrote.
-    for (const fs::path& file : spec.paths.saved_weights.empty() ? fs::directory_iterator()
-                                                                 : fs::directory_iterator(spec.paths.saved_weights)) {
-      const Watchdog::Task task = flushing(executor.watchdog(), file);
-      File(file, File::Mode::write).sync();
-    }
   }
+  report.load_seconds = load_seconds;
   return report;
 }
 
