@@ -75,7 +75,9 @@ def build(torch_root: Path, cuda: str, program: Path) -> None:
         ):
             if subprocess.run(["cmake", *arguments], env=environment, stdout=sys.stderr, check=False).returncode != 0:
                 raise SystemExit(f"headroom: the runtime did not build against {torch_root}; the cause is above")
-        (work / "build" / program.name).replace(program)
+        # `headroom` takes the second for the sign that both are there.
+        for name in (f"{program.name}-cpu", program.name):
+            (work / "build" / name).replace(program.with_name(name))
 
 
 if __name__ == "__main__":

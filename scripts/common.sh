@@ -37,6 +37,6 @@ need_python_packages() {
   fi
   cmp -s "$wanted" "$installed" && return 0
   say "Installing the Python packages in scripts/requirements/$1.txt into $venv"
-  "$venv/bin/python" -m pip install --quiet --requirement "$wanted"
+  "$venv/bin/python" -m pip install --quiet --no-compile --requirement "$wanted"
   cp "$wanted" "$installed"
 }

@@ -37,18 +37,18 @@ set_target_properties(full_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${PROJECT_B
 
 if(TARGET headroom_runtime)
   add_executable(headroom-probe helpers/probe.cpp)
-  target_link_libraries(headroom-probe PRIVATE headroom_runtime_main)
+  target_link_libraries(headroom-probe PRIVATE headroom_with_cuda)
 
   add_executable(headroom-fault-probe helpers/fault_probe.cpp)
-  target_link_libraries(headroom-fault-probe PRIVATE headroom_runtime_main)
+  target_link_libraries(headroom-fault-probe PRIVATE headroom_without_cuda)
 
-  # These copies are linked ahead of the library's own.
-  add_library(sanitized_lanes OBJECT
-    ../runtime/executor/executor.cpp ../runtime/lanes/lanes.cpp ../runtime/lanes/threaded_lanes.cpp)
-  set_target_properties(sanitized_lanes PROPERTIES EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD ON)
+  # These copies are linked ahead of the library's own, so they must cover whole batches of it.
+  file(GLOB lane_sources CONFIGURE_DEPENDS ../runtime/executor/*.cpp ../runtime/lanes/*.cpp)
+  add_library(sanitized_lanes OBJECT ${lane_sources})
+  set_target_properties(sanitized_lanes PROPERTIES EXPORT_COMPILE_COMMANDS OFF UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   target_compile_options(sanitized_lanes PUBLIC -fsanitize=thread -O1)
   target_link_libraries(sanitized_lanes PUBLIC headroom_runtime_main)
   add_executable(headroom-race-probe helpers/race_probe.cpp)
   target_link_options(headroom-race-probe PRIVATE -fsanitize=thread)
-  target_link_libraries(headroom-race-probe PRIVATE sanitized_lanes)
+  target_link_libraries(headroom-race-probe PRIVATE sanitized_lanes headroom_without_cuda)
 endif()

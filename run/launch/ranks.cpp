@@ -152,13 +152,14 @@ std::vector<int64_t> spaced_ranks(const Cluster& cluster, int64_t count) {
 
 std::vector<std::string> run_processes(RankTask task, const std::string& request, const Cluster& cluster,
                                        std::span<const int64_t> ranks, bool can_save) {
-  const fs::path runtime = find_runtime();
+  const fs::path runtime = cluster.device == DeviceKind::cuda ? find_runtime() : find_runtime_without_cuda();
   set_rank_environment(cluster.threads_per_rank, /*is_on_loopback=*/true);
   const UnnamedFile request_file(UnnamedFile::Place::memory);
   const UnnamedFile store_file(UnnamedFile::Place::memory);
   write_bytes(request_file.path(), request);
   RankProcesses processes;
-  for (const int64_t rank : ranks) processes.start({runtime, name_of(task), request_file.path(), store_file.path()}, rank);
+  for (const int64_t rank : ranks)
+    processes.start({runtime, name_of(task), request_file.path(), store_file.path()}, rank);
   processes.wait(can_save);
   std::vector<std::string> replies;
   replies.reserve(ranks.size());
@@ -177,7 +178,8 @@ std::vector<RankReport> LocalLauncher::run(const RunSpec& spec) {
   for (std::span left(ranks); !left.empty();) {
     const std::span now = left.first(is_dry ? std::min(kDryRanksAtOnce, left.size()) : left.size());
     const bool can_save = !spec.paths.checkpoints.empty();
-    std::ranges::transform(run_processes(RankTask::train, request, cluster, now, can_save), std::back_inserter(reports), decode_report);
+    std::ranges::transform(run_processes(RankTask::train, request, cluster, now, can_save), std::back_inserter(reports),
+                           decode_report);
     left = left.subspan(now.size());
   }
 

@@ -94,6 +94,12 @@ fs::path find_runtime() {
   return *named;
 }
 
+fs::path find_runtime_without_cuda() {
+  fs::path program = find_runtime();
+  const fs::path twin = program.string() + "-cpu";
+  return !environment_variable("HEADROOM_RUNTIME") && can_execute(twin) ? twin : program;
+}
+
 fs::path build_runtime() {
   if (!fs::exists(build_script())) return runtime_beside().program;
   const auto [program, libtorch] = installed_runtime();

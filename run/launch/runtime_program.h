@@ -8,6 +8,8 @@ namespace headroom {
 // HEADROOM_RUNTIME, the one beside this program, or the one that was built for the active PyTorch. Throws InputError,
 // with the commands to run, where there is none that would start.
 fs::path find_runtime();
+// Its twin that leaves out CUDA's libraries and so starts sooner, unless HEADROOM_RUNTIME names a program.
+fs::path find_runtime_without_cuda();
 
 // Builds it for the active PyTorch unless that was done, and returns it.
 fs::path build_runtime();

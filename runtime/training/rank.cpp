@@ -15,14 +15,10 @@
 namespace headroom {
 namespace {
 
-std::unique_ptr<Device> make_device(const RunSpec& spec, [[maybe_unused]] int local_rank, bool poisons) {
+std::unique_ptr<Device> make_device(const RunSpec& spec, int local_rank, bool poisons) {
   if (spec.job.cluster.device == DeviceKind::cpu) return make_cpu_device(spec.allocator_limit_bytes, poisons);
   if (spec.job.cluster.device == DeviceKind::dry) return make_dry_device(spec.allocator_limit_bytes);
-#ifdef HEADROOM_HAS_CUDA
   return make_cuda_device(spec.allocator_limit_bytes, local_rank, spec.job.workload.is_deterministic);
-#else
-  throw RunError("this runtime was built against a LibTorch without CUDA; see docs/installing.md");
-#endif
 }
 
 // Only along the axes that the rank's stage uses. A group is named by its first rank.
@@ -39,9 +35,10 @@ EnumMap<MeshAxis, std::unique_ptr<Collectives>> connect(Device& device, const Co
     const bool is_used =
         std::ranges::any_of(steps, [axis](const Step& step) { return step.communicates() && step.axis == axis; });
     const std::string name = name_of(axis) + " " + std::to_string(rank - (index * mesh.stride_of(axis)));
-    groups[axis] = is_used
-                       ? device.connect({control, name, static_cast<int>(index), static_cast<int>(mesh.size_of(axis)), timeout})
-                       : make_lone_rank();
+    groups[axis] =
+        is_used
+            ? device.connect({control, name, static_cast<int>(index), static_cast<int>(mesh.size_of(axis)), timeout})
+            : make_lone_rank();
   }
   return groups;
 }
@@ -113,18 +110,22 @@ RankReport run_rank(const RunSpec& spec, ControlStore& control, Watchdog& watchd
 
 int run_local_rank(const LocalRank& local, StepObserver observer) {
   take_stop_signals();
-  const FailureHandler on_failure = ending_with(local.rank, [&local](const std::string& cause) { write_bytes(local.reply, cause); });
+  const FailureHandler on_failure =
+      ending_with(local.rank, [&local](const std::string& cause) { write_bytes(local.reply, cause); });
   try {
     const std::string request = read_bytes(local.request);
     if (local.task == RankTask::calibrate) {
-      write_bytes(local.reply, encode_timings(measure_machine(decode_calibration_request(request), local.store, local.rank, on_failure)));
+      write_bytes(local.reply, encode_timings(measure_machine(decode_calibration_request(request), local.store,
+                                                              local.rank, on_failure)));
       return kExitDone;
     }
     const RunSpec spec = decode_run_spec(request);
     const bool is_alone = spec.job.cluster.device == DeviceKind::dry || spec.only_opens_device;
-    ControlStore control(local.store, is_alone ? 0 : local.rank, is_alone ? 1 : static_cast<int>(spec.job.cluster.gpus));
+    ControlStore control(local.store, is_alone ? 0 : local.rank,
+                         is_alone ? 1 : static_cast<int>(spec.job.cluster.gpus));
     Watchdog watchdog(control, spec.hang_seconds, on_failure);
-    write_bytes(local.reply, encode_report(run_rank(spec, control, watchdog, local.rank, std::move(observer), on_failure)));
+    write_bytes(local.reply,
+                encode_report(run_rank(spec, control, watchdog, local.rank, std::move(observer), on_failure)));
   } catch (const std::exception& error) {
     on_failure(error);
   }
