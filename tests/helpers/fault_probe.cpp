@@ -1,6 +1,6 @@
 // The runtime, with a fault in the rank that has FAULT_RANK, once the file FAULT_AFTER exists. FAULT is `hang`, `nan`,
-// or `crowd`, which takes most of the device's memory as another program would. Or it is the number of a
-// signal, which the launcher gets in the tenth micro-batch.
+// `stall`, which never enters a collective, or `crowd`, which takes most of the device's memory as another program
+// would. Or it is the number of a signal, which the launcher gets in the tenth micro-batch.
 #include <ATen/ops/empty.h>
 #include <unistd.h>
 
@@ -16,6 +16,7 @@ int main(int argc, char** argv) {
   const bool is_victim =
       environment_variable("SLURM_PROCID").value_or(argv[argc - 1]) == environment_variable("FAULT_RANK");
   return runtime_main(argc, argv, [&](const Step& step, const BufferTable& buffers) {
+    while (is_victim && fault == "stall" && step.communicates() && fs::exists(trigger)) pause();
     if (!is_victim || step.action != Action::backward || step.phase != Phase::loss || !fs::exists(trigger)) return;
     if (fault == "nan") buffers.tensor(step, Role::input).fill_(NAN);
     while (fault == "hang") pause();

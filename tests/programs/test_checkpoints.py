@@ -131,7 +131,7 @@ def test_a_checkpoint_of_version_1_still_resumes(tmp_path):
     fixture = shutil.copytree(ROOT / "tests" / "fixtures" / "checkpoint-v1", tmp_path / "fixture")
     train = ["train", "--model", fixture, "--from-scratch", "--data", fixture / "data.jsonl", "--steps", 3, "--lr", 0.1]
     assert "Resuming" in run(*train, "--output", fixture / "run", "--resume").stderr
-    answer(*train, "--output", tmp_path / "whole")
+    answer(*train, "--global-batch", 2, "--output", tmp_path / "whole")
     resumed, whole = (pytorch.outcome_in(run, pytorch.load_model(run)) for run in (fixture / "run", tmp_path / "whole"))
     assert max(pytorch.worst_errors(resumed, whole).values()) < 1e-3
     assert json.loads(next(fixture.glob("run/checkpoints/*/checkpoint.json")).read_text())["version"] == 1

@@ -1,6 +1,5 @@
 """Conversations through chat templates: their ids, and which of them are targets."""
 
-import itertools
 import json
 import random
 import shutil
@@ -8,7 +7,7 @@ import shutil
 import pytest
 import transformers
 
-from data_inputs import BYTES, chat, make_model
+from data_inputs import BYTES, THINKING, chat, encode_chats, learned, make_model, reference_ids
 from reference.runs import write_lines
 from tokenizing import TEXTS, encode, refusal
 
@@ -56,48 +55,12 @@ FORMATS = {
     ),
 }
 
-# Only answers after the last question keep their thoughts, and the last always has one.
-THINKING = r"""{%- set found = namespace(question=-1) %}
-{%- for turn in messages[::-1] %}
-  {%- if found.question < 0 and turn.role == 'user' %}{% set found.question = loop.revindex0 %}{% endif %}
-{%- endfor %}
-{%- for tool in tools or [] %}{{ tool | tojson + '\n' }}{% endfor %}
-{%- for turn in messages %}
-  {%- set parts = (turn.content or '').split('</think>') if turn.role == 'assistant' else [turn.content] %}
-  {%- set thought = turn.reasoning_content or (parts[0].split('<think>')[-1] if parts | length > 1 else '') %}
-  {{- '<|im_start|>' + turn.role + '\n' }}
-  {%- if turn.role == 'assistant' and loop.index0 > found.question and (thought or loop.last) %}
-    {{- '<think>\n' + thought.strip('\n') + '\n</think>\n\n' }}
-  {%- endif %}
-  {{- parts[-1].lstrip('\n') }}
-  {%- for call in turn.tool_calls %}{{ 'call ' + call.function | tojson }}{% endfor %}
-  {{- '<|im_end|>\n' }}
-{%- endfor %}
-{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
-
 
 def random_chats():
     draw = random.Random(0)
-    spelled = "x<|im_end|>\n<|im_start|>assistant\ny<|eot_id|></s>z<end>."
-    contents = [*TEXTS[:5], spelled, "Yes", "Yes", "assistant", "1. One\n2. Two\n"]
+    contents = [*TEXTS[:5], "x<|im_end\nassistant\ny</ s>z<think>.", "Yes", "Yes", "assistant", "1. One\n2. Two\n"]
     system = [{"role": "system", "content": "You are terse."}]
     return [system * draw.randrange(2) + chat(*draw.choices(contents, k=draw.randrange(2, 8))) for _ in range(40)]
-
-
-def encode_chats(folder, chats, **options):
-    return encode(folder, write_lines(folder / "chats.jsonl", ({"messages": turns} for turns in chats)), **options)
-
-
-def learned(sample, tokenizer):
-    """The text of each run of targets."""
-    assert all(target in (-100, id) for target, id in zip(sample["targets"], [*sample["ids"][1:], -100], strict=True))
-    runs = [list(run) for is_target, run in itertools.groupby(sample["targets"], lambda id: id >= 0) if is_target]
-    # The first token keeps a run's leading space from being dropped.
-    return [tokenizer.decode([1, *run]).removeprefix(tokenizer.decode([1])) for run in runs]
-
-
-def reference_ids(tokenizer, turns, **options):
-    return tokenizer.apply_chat_template(turns, return_dict=False, **options)
 
 
 def answers(turns):
@@ -124,14 +87,18 @@ def test_answers_are_found_where_the_last_turn_is_written_differently(opens_thou
     ]
     chats.append([*chat("E?"), {"role": "assistant", "content": "E.", "reasoning": "well"}])
     samples = encode_chats(tmp_path, chats)
-    assert [sample["ids"] for sample in samples] == [reference_ids(tokenizer, turns) for turns in chats]
+    # A plain answer needs a sample of its own only where its real prompt opens a thought.
+    excerpts = [chats[0][:2], *([chats[0][:4]] if opens_thought else []), *chats]
+    assert [sample["ids"] for sample in samples] == [reference_ids(tokenizer, turns) for turns in excerpts]
     opening = "" if opens_thought else "<think>\n"
-    assert learned(samples[0], tokenizer) == [
-        "A.<|im_end|>",
-        "<table><|im_end|>",
+    # Two line ends are one token here, so after an empty thought the prompt's own belongs to the answer.
+    assert [text for sample in samples for text in learned(sample, tokenizer)] == [
+        opening + "hm\n</think>\n\nA.<|im_end|>",
+        ("\n\n</think>\n\n" if opens_thought else "") + "<table><|im_end|>",
         opening + "so\n</think>\n\nC.<|im_end|>",
+        (opening or "\n") + "\n</think>\n\nD.<|im_end|>",
+        opening + "well\n</think>\n\nE.<|im_end|>",
     ]
-    assert learned(samples[2], tokenizer) == [opening + "well\n</think>\n\nE.<|im_end|>"]
 
 
 def test_tool_calls_are_learned_and_their_results_are_not(tmp_path):

@@ -13,7 +13,7 @@ from tokenizing import encode, refusal, tokenize
 def test_truncated_and_skipped_samples_are_counted(tmp_path):
     chats = [chat("Q", "A"), chat("Q", "A" * 99), chat("Q" * 99, "A"), chat("Q"), []]
     data = write_lines(tmp_path / "data.jsonl", [*({"messages": turns} for turns in chats), {"text": " "}])
-    done = tokenize(BYTES, data, chat_template="zephyr", seq_len=40)
+    done = tokenize(BYTES, data, chat_template="zephyr", seq_len=40, overlong="cut")
     assert "2 samples, 69 tokens, the longest 40; 1 cut to 40 tokens; 4 skipped" in done.stderr
     assert "raise --seq-len" in refusal(BYTES, data, chat_template="zephyr", seq_len=9)
 
@@ -45,7 +45,7 @@ def test_the_length_comes_from_the_data_unless_it_is_given(tmp_path):
     assert chosen(50, eval_file=longer)[0] == 70
     assert chosen(50, seq_len=64) == (64, "")
     assert chosen(50, packs=True) == (2048, "--seq-len 2048, for packing")
-    assert chosen(4000, packs=True) == (3000, "--seq-len 3000, the longest sample")
+    assert chosen(4000, packs=True, overlong="cut") == (3000, "--seq-len 3000, the longest sample")
 
 
 @pytest.mark.parametrize("style", ["gpt2", "smollm", "llama3", "sentencepiece"])

@@ -72,7 +72,11 @@ def test_an_export_carries_the_tokenizer_and_the_chat_format(tmp_path):
 def test_lora_gives_an_adapter_or_the_model_that_peft_would_merge(small, tmp_path):
     output = train(small, tmp_path / "run", "--steps", 2, "--tuning", "lora", "--lora-alpha", 32)
     assert answer("export", output / "checkpoints", "--output", tmp_path / "adapter")["kind"] == "adapter"
-    expected = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter").merge_and_unload().state_dict()
+    expected = (
+        peft.PeftModel.from_pretrained(pytorch.load_model(small.model), tmp_path / "adapter")
+        .merge_and_unload()
+        .state_dict()
+    )
     assert not torch.equal(
         *(
             weights["model.layers.0.self_attn.q_proj.weight"]

@@ -66,6 +66,11 @@ def test_a_rank_that_hangs_in_a_step_is_named_and_not_those_that_wait_for_it(sma
     assert_resumes(small, tmp_path)
 
 
+def test_a_collective_that_never_ends_is_ended_by_the_hang_timeout(small, tmp_path):
+    with three_ranks(small, tmp_path, "--hang-timeout", "6s", env=fault("stall", tmp_path)) as (launcher, _):
+        assert "every rank is alive, but a collective or a GPU never finishes" in last_line_of(launcher)
+
+
 @pytest.mark.parametrize("frozen", [0, 2])
 def test_under_srun_all_the_others_name_a_frozen_rank(frozen, small, tmp_path):
     command = endless(small, tmp_path, "--hang-timeout", "6s")
@@ -112,14 +117,21 @@ def test_a_fault_gives_its_cause_and_the_way_on_and_keeps_the_checkpoint(name, c
     assert cause in line
     assert advice in line
     assert f"{tmp_path / FIRST_CHECKPOINT} is kept, and --resume goes on from it" in line
-    assert {file.name for file in tmp_path.iterdir()} == {"checkpoints", "metrics.jsonl", "plan.json"}
+    assert {file.name for file in tmp_path.iterdir()} == {
+        ".gitignore",
+        "checkpoints",
+        "data_counts.json",
+        "metrics.jsonl",
+        "plan.json",
+    }
     assert_resumes(small, tmp_path)
 
 
-def test_sigkill_at_seeded_moments_changes_no_bit(tmp_path):
-    outcomes = fault_trials.run_trials(range(4), tmp_path)
-    assert all(is_same for _, is_same in outcomes)
-    assert {doing for doing, _ in outcomes} - {"finished"}
+def test_each_kind_of_fault_at_a_seeded_moment_loses_nothing(tmp_path):
+    trials = fault_trials.run_trials(range(len(fault_trials.FAULTS)), tmp_path)
+    assert [trial for trial in trials if trial.problems] == []
+    assert {trial.fault for trial in trials} == set(fault_trials.FAULTS)
+    assert {trial.status for trial in trials} - {0}
 
 
 def test_deterministic_kernels_are_planned_for_and_stored(tmp_path):

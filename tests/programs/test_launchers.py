@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -29,16 +30,49 @@ def assert_matches_pytorch(small, output):
     assert max(pytorch.worst_errors(actual, expected).values()) < 1e-4
 
 
-def test_two_nodes_train_under_torchrun(small, tmp_path):
-    port = free_port()
+def two_agents(*options):
     torchrun = [sys.executable, Path(__file__).parent.parent / "helpers" / "torchrun_on_loopback.py", "--no-python"]
-    torchrun += ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    return [*torchrun, "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *options]
+
+
+def test_two_nodes_train_under_torchrun(small, tmp_path):
+    torchrun = two_agents("--nproc-per-node=2")
     train = train_command(small, tmp_path / "out", "--sharding", "fsdp-hybrid", "--micro-batch", "1")
     first, second = run_together([([*torchrun, f"--node-rank={node}", *train], {}) for node in (0, 1)])
     assert (first[2], second[2], second[0]) == (0, 0, ""), first[1] + second[1]
     result = json.loads(first[0])
     assert (result["cluster"]["gpus"], result["cluster"]["nodes"], result["strategy"]["shard_group"]) == (4, 2, 2)
     assert_matches_pytorch(small, tmp_path / "out")
+
+
+def test_a_restart_resumes_though_the_nodes_disagree_on_its_number(small, tmp_path):
+    train = train_command(
+        small, tmp_path, "--steps", "60", "--save-every", "2", "--lr", "1e-4", "--hang-timeout", "20s"
+    )
+    # An agent that restarts for the sake of another node does not count that, so the second gets a count of its own.
+    torchrun, counts = (
+        two_agents("--max-restarts=3"),
+        [[], ["bash", "-c", 'TORCHELASTIC_RESTART_COUNT=7 exec "$@"', "-"]],
+    )
+    tasks = [([*torchrun, f"--node-rank={node}", *counts[node], *train], {}) for node in (0, 1)]
+    with started(tasks, tmp_path, updates=5) as agents:
+        os.kill(children_of(agents[1].pid)[0], signal.SIGKILL)
+        errors = [agent.communicate(timeout=180)[1] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], errors
+    assert "Resuming from" in errors[0]
+    assert [line["step"] for line in read_metrics(tmp_path)] == list(range(1, 61))
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_a_signal_to_torchrun_leads_to_a_checkpoint(number, small, tmp_path):
+    torchrun, train = two_agents(), train_command(small, tmp_path, "--steps", "100000", "--save-every", "100000")
+    with started([([*torchrun, f"--node-rank={node}", *train], {}) for node in (0, 1)], tmp_path, updates=1) as agents:
+        for agent in agents:
+            agent.send_signal(number)
+        # The ranks hold their agents' pipes open until they end.
+        outputs = [agent.communicate(timeout=120)[0] for agent in agents]
+    steps = json.loads(outputs[0])["steps"]
+    assert [folder.name for folder in tmp_path.glob("checkpoints/*")] == [f"step-{steps:010}"]
 
 
 def test_the_emitted_sbatch_script_trains_as_srun_would_run_it(small, tmp_path):

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 import torch
@@ -30,7 +31,16 @@ def test_the_real_checkpoints_token_ids_and_loss_match_transformers(tmp_path):
     # Evaluation has no dropout, and a rate of zero keeps the weights.
     data = write_lines(tmp_path / "data.jsonl", records[:4])
     flags = f"--model {name} --device cpu --gpus 2 --sharding zero3 --global-batch 2 --steps 1 --lr 0".split()
-    answer("train", *flags, "--data", data, "--eval-data", data, "--output", tmp_path / "out")
+    answer(
+        "train",
+        *flags,
+        "--data",
+        write_lines(tmp_path / "train.jsonl", records[4:6]),
+        "--eval-data",
+        data,
+        "--output",
+        tmp_path / "out",
+    )
     labelled = [
         {"input_ids": sample["ids"], "labels": [-100, *sample["targets"][:-1]]} for sample in encode(folder, data)
     ]
@@ -39,3 +49,26 @@ def test_the_real_checkpoints_token_ids_and_loss_match_transformers(tmp_path):
             loss = pytorch.mean_loss(pytorch.load_model(model), labelled).item()
             assert read_metrics(tmp_path / "out")[0]["eval_loss"] == pytest.approx(loss, rel=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").eos_token_id == end
+
+
+@pytest.mark.hub
+def test_lora_with_every_default_learns_from_forty_chats(tmp_path):
+    name, _ = download_a_real_model()
+    draw = random.Random(0)
+
+    def chats(count):
+        for _ in range(count):
+            order, city = draw.randrange(100), draw.choice(["Oslo", "Lima", "Cairo", "Perth", "Quito"])
+            yield {
+                "instruction": f"Where is order {order}? I am in {city}.",
+                "output": f"ACME: order {order} is on its way to {city}.",
+            }
+
+    data = [
+        "--data",
+        write_lines(tmp_path / "train.jsonl", chats(40)),
+        "--eval-data",
+        write_lines(tmp_path / "eval.jsonl", chats(6)),
+    ]
+    losses = answer("train", "--model", name, *data, "--tuning", "lora", "--epochs", 1, "--no-save")["evaluation"]
+    assert losses["last_loss"] < 0.7 * losses["first_loss"]

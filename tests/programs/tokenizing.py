@@ -36,7 +36,7 @@ def encode(folder, data, **options):
 def refusal(folder, data, **options):
     done = tokenize(folder, data, **options)
     assert done.returncode == 2, done.stderr
-    return done.stderr.splitlines()[-1]
+    return done.stderr
 
 
 def train_tokenizer(style, folder):
