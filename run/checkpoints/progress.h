@@ -9,14 +9,14 @@ namespace headroom {
 
 // The losses on the evaluation set.
 struct Evaluations {
-  std::string fingerprint;  // of that set, since losses on another cannot be compared
+  std::string fingerprint;           // of that set, since losses on another cannot be compared
   std::optional<double> first_loss;  // before the first update
   std::optional<double> last_loss;
   std::optional<double> best_loss;
   int64_t best_step = 0;
 };
 
-// What tells a run that has diverged from one that is noisy. runtime/training/divergence.h has the rule.
+// What tells a run that has diverged from one that is noisy. run/divergence.h has the rule.
 struct LossTrend {
   std::optional<double> first_probe_loss;
   int64_t sequences = 0;  // that have gone into the average

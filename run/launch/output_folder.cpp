@@ -1,13 +1,10 @@
 #include "run/launch/output_folder.h"
 
-#include <fcntl.h>
 #include <fmt/format.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "run/checkpoints/staged_run.h"
 #include "support/errors.h"
@@ -16,14 +13,14 @@
 namespace headroom {
 namespace {
 
-constexpr const char* kLockFile = ".lock";
 constexpr const char* kMetricsFile = "metrics.jsonl";
 constexpr const char* kDataCountsFile = "data_counts.json";
 
 // git and the Hub's upload both obey this file. The plan, which each checkpoint repeats, holds paths of this machine.
 constexpr const char* kIgnoreFile = ".gitignore";
 constexpr std::string_view kIgnored =
-    "# These belong to the run, and are no part of the model.\n/plan.json\n/run.json\n/checkpoints/\n/.unfinished/\n/.lock\n";
+    "# These belong to the run, and are no part of the "
+    "model.\n/plan.json\n/run.json\n/checkpoints/\n/.unfinished/\n/.lock\n";
 
 bool holds_model(const fs::path& path) {
   std::error_code ignored;
@@ -43,10 +40,12 @@ OutputFolder::State OutputFolder::inspect(const fs::path& path, bool resumes) {
   const auto is_leftover = [](const fs::path& entry) {
     return (entry.filename().string().starts_with("plan.json.") && entry.extension() == ".partial") ||
            entry.filename() == kLockFile ||
-           (entry.filename() == kStagingFolder && fs::exists(entry.parent_path() / kLockFile) && !fs::exists(entry / kRunRecordFile));
+           (entry.filename() == kStagingFolder && fs::exists(entry.parent_path() / kLockFile) &&
+            !fs::exists(entry / kRunRecordFile));
   };
   if (fs::is_directory(path) && std::all_of(fs::directory_iterator(path), {}, is_leftover)) return State::free;
-  const bool is_a_run = holds_training(path) || (fs::is_regular_file(path / kPlanFile) && (fs::exists(path / kLockFile) || fs::exists(path / kMetricsFile)));
+  const bool is_a_run = holds_training(path) || (fs::is_regular_file(path / kPlanFile) &&
+                                                 (fs::exists(path / kLockFile) || fs::exists(path / kMetricsFile)));
   const bool is_finished = holds_model(path);
   if (is_a_run && resumes && is_finished) return State::finished;
   if (is_a_run && resumes) return StagedRun::is_in(path) ? State::trained : State::unfinished;
@@ -67,16 +66,7 @@ RunPaths OutputFolder::paths_in(const fs::path& path, const RunSpec& spec) {
   return paths;
 }
 
-OutputFolder::OutputFolder(const fs::path& path, bool resumes) : path_(fs::absolute(path)) {
-  std::error_code error;
-  fs::create_directories(path_, error);
-  lock_ = open((path_ / kLockFile).c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-  if (lock_ < 0) throw InputError(fmt::format("--output: cannot use '{}': {}", path.string(), std::strerror(errno)));
-  // Some cluster file systems have no locks, and a run there goes without.
-  struct stat status{};
-  if ((flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) ||
-      (fstat(lock_, &status) == 0 && status.st_nlink == 0))
-    throw InputError(fmt::format("--output: another run is using '{}'", path.string()));
+OutputFolder::OutputFolder(const fs::path& path, bool resumes) : path_(fs::absolute(path)), lock_(path, {}) {
   if (inspect(path, resumes) == State::finished)
     throw InputError(fmt::format("--output: another run has just finished in '{}'", path.string()));
 }
@@ -84,7 +74,8 @@ OutputFolder::OutputFolder(const fs::path& path, bool resumes) : path_(fs::absol
 OutputFolder::~OutputFolder() {
   std::error_code ignored;
   // Trained weights stay until they are a model.
-  if (holds_model(path_) || !fs::exists(path_ / kStagingFolder / kRunRecordFile, ignored)) fs::remove_all(path_ / kStagingFolder, ignored);
+  if (holds_model(path_) || !fs::exists(path_ / kStagingFolder / kRunRecordFile, ignored))
+    fs::remove_all(path_ / kStagingFolder, ignored);
   fs::remove_all(unfinished_checkpoint(path_ / "checkpoints"), ignored);
   fs::remove(path_ / "checkpoints", ignored);
   // A run that made no update leaves the folder free for the next try.
@@ -95,11 +86,10 @@ OutputFolder::~OutputFolder() {
   for (const fs::path& file : std::vector<fs::path>(fs::directory_iterator(path_, ignored), {})) {
     if (file.extension() == ".partial") fs::remove(file, ignored);
   }
-  fs::remove(path_ / kLockFile, ignored);
-  close(lock_);
 }
 
-void OutputFolder::prepare(const RunSpec& spec, const std::string& plan_text, const std::string& data_counts_text) const {
+void OutputFolder::prepare(const RunSpec& spec, const std::string& plan_text,
+                           const std::string& data_counts_text) const {
   write_file_atomically(path_ / kPlanFile, plan_text);
   write_file_atomically(path_ / kDataCountsFile, data_counts_text);
   if (!fs::exists(path_ / kIgnoreFile)) write_file_atomically(path_ / kIgnoreFile, kIgnored);
@@ -121,7 +111,8 @@ int64_t check_disk_space(const fs::path& output, const RunSpec& spec) {
   // The oldest is deleted only once the newest is whole.
   const Hyperparameters& values = spec.hyperparameters;
   const int64_t evaluations = values.eval_every_steps > 0 ? (values.steps - 1) / values.eval_every_steps : 0;
-  const int64_t written = (values.steps / values.save_every_steps) + evaluations + (spec.deadline_unix_seconds > 0 ? 1 : 0);
+  const int64_t written =
+      (values.steps / values.save_every_steps) + evaluations + (spec.deadline_unix_seconds > 0 ? 1 : 0);
   const int64_t best = spec.paths.eval_tokens.empty() ? 0 : 1;
   const int64_t checkpoints = std::max<int64_t>(
       0, std::min(written, values.kept_checkpoints + best + 1) - std::ssize(list_checkpoints(output / "checkpoints")));

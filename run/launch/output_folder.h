@@ -3,6 +3,7 @@
 #include <string>
 
 #include "run/checkpoints/model_folder.h"
+#include "run/launch/folder_lock.h"
 #include "run/launch/run_spec.h"
 
 namespace headroom {
@@ -27,7 +28,7 @@ class OutputFolder {
 
  private:
   fs::path path_;
-  int lock_ = -1;
+  FolderLock lock_;
 };
 
 ModelFolder model_folder_of(const fs::path& path, const RunSpec& spec);

@@ -6,11 +6,11 @@
 #include <sstream>
 
 #include "run/checkpoints/base_model.h"
+#include "run/divergence.h"
 #include "run/launch/resumption.h"
 #include "run/launch/step_log.h"
 #include "runtime/training/checkpoints.h"
 #include "runtime/training/clock.h"
-#include "runtime/training/divergence.h"
 #include "runtime/training/learning_rate.h"
 #include "runtime/training/stopping.h"
 #include "support/errors.h"
@@ -46,8 +46,8 @@ std::string with_decimals(double loss) {
   return text.str();
 }
 
-// Every rank reads the same losses and norms, so all take the same decisions. A function that returns a text returns the
-// reason to give up, or else an empty one.
+// Every rank reads the same losses and norms, so all take the same decisions. A function that returns a text returns
+// the reason to give up, or else an empty one.
 class Trainer {
  public:
   Trainer(const RunSpec& spec, const WeightFiles& weight_files, Executor& executor, ControlStore& control)
@@ -67,9 +67,9 @@ class Trainer {
   RankReport run() {
     RankReport report{.failure = start()};
     if (!report.failure.empty()) return report;
-    log_.emplace(control_.rank() == 0 ? spec_.paths.metrics : fs::path(), progress_.step, values_.steps);
+    StepLog& log = log_.emplace(control_.rank() == 0 ? spec_.paths.metrics : fs::path(), progress_.step, values_.steps);
     for (bool stops = false; progress_.step < values_.steps && !stops && report.failure.empty();)
-      report.failure = take_step(*log_, stops);
+      report.failure = take_step(log, stops);
     if (report.failure.empty() && progress_.step == values_.steps) report.failure = finish();
     std::ranges::sort(step_seconds_);
     if (!step_seconds_.empty()) report.step_seconds = step_seconds_[step_seconds_.size() / 2];
@@ -93,7 +93,8 @@ class Trainer {
     }
     if (checkpoint) restore_checkpoint(*checkpoint, executor_);
 
-    // A checkpoint's scale holds only if it grew from the same --loss-scale. One with no note of that is taken at its word.
+    // A checkpoint's scale holds only if it grew from the same --loss-scale. One with no note of that is taken at its
+    // word.
     const bool has_own_scale = progress_.initial_loss_scale ? progress_.initial_loss_scale == values_.initial_loss_scale
                                                             : progress_.loss_scale != 1;
     if (!scales_loss_ || !has_own_scale) {
@@ -114,7 +115,8 @@ class Trainer {
 
     const bool is_last = record.step == values_.steps;
     const bool is_due = record.step % values_.save_every_steps == 0;
-    const bool evaluates = is_last || is_due || (values_.eval_every_steps > 0 && record.step % values_.eval_every_steps == 0);
+    const bool evaluates =
+        is_last || is_due || (values_.eval_every_steps > 0 && record.step % values_.eval_every_steps == 0);
     if (record.step == 1) record.eval_loss_before = progress_.evaluations.first_loss;
     const bool is_best = evaluates && !spec_.paths.eval_tokens.empty() && evaluate(record);
     deadline_.note_update(seconds_since(started));
@@ -207,7 +209,8 @@ class Trainer {
   std::string give_up_at(int64_t step) {
     const std::string cause = "the loss or its gradient is not finite in update " + std::to_string(step) + "; ";
     if (progress_.applied_updates == 0)
-      return cause + "check the model's weights" + (scales_loss_ ? ", or try a --precision with more range than fp16" : "");
+      return cause + "check the model's weights" +
+             (scales_loss_ ? ", or try a --precision with more range than fp16" : "");
     // Unless it updates in the backward pass, the optimizer has left the weights as they were.
     const double loss = spec_.strategy.optimizer == Optimizer::lomo ? NAN : probe_loss();
     if (std::isfinite(loss)) {
@@ -225,7 +228,8 @@ class Trainer {
              " were skipped and nothing was learnt; lower --loss-scale, or try a --precision with more range";
     }
     const double loss = probe_loss();
-    if (!std::isfinite(loss)) return "the loss is not finite after the last update, so no model was written; " + lower_rate_advice();
+    if (!std::isfinite(loss))
+      return "the loss is not finite after the last update, so no model was written; " + lower_rate_advice();
     const std::optional<double> before = loss_diverged_from(progress_.trend, loss, values_.shuffles);
     progress_.trend.has_diverged = before.has_value();
     if (before) {
@@ -272,7 +276,8 @@ RankReport train(const RunSpec& spec, Executor& executor, ControlStore& control)
   executor.run(executor.programs().load, {.files = &files});
   const double load_seconds = seconds_since(started);
   control.exchange("");
-  if (control.rank() == 0 && !spec.weights_stamps.empty() && file_stamps(*spec.job.model, spec.paths.weights) != spec.weights_stamps)
+  if (control.rank() == 0 && !spec.weights_stamps.empty() &&
+      file_stamps(*spec.job.model, spec.paths.weights) != spec.weights_stamps)
     throw RunError("the weights in " + spec.paths.weights.string() + " were changed while they were being loaded");
   rehearse(spec, executor);
 
