@@ -45,7 +45,7 @@ add_layer(support PUBLIC nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS} PRIVATE f
 add_layer(models USES support PRIVATE fmt::fmt Eigen3::Eigen)
 add_layer(hw_profiles USES support PRIVATE fmt::fmt)
 add_layer(data BATCHES jinja tokenizer USES support PRIVATE fmt::fmt PkgConfig::pcre2 PkgConfig::utf8proc Threads::Threads)
-add_layer(planner BATCHES advice calibration stacks/emulation stacks/hf stacks/megatron stacks/native USES models hw_profiles
+add_layer(planner BATCHES advice calibration job stacks/emulation stacks/hf stacks/megatron stacks/native USES models hw_profiles
   PRIVATE fmt::fmt Eigen3::Eigen)
 add_layer(importers BATCHES readers writers USES planner PRIVATE fmt::fmt ${YAML_CPP_LIBRARIES})
 add_layer(run USES planner data PRIVATE fmt::fmt)
