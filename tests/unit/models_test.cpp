@@ -1,3 +1,4 @@
+#include <cfloat>
 #include <cmath>
 
 #include "helpers.h"
@@ -56,10 +57,12 @@ TEST(Checkpoint, ShardsKeepWhatEachWriterPutThere) {
   const StoredTensor head = locate_parameters(model, folder.path()).at("lm_head.weight");
   // bf16 has 8 bits of precision, so 257 and 259 are ties, which go to the even neighbour.
   write_elements(head, 2, std::vector<float>{257, 259});
-  write_elements(head, 0, std::vector<float>{-1.5, INFINITY});
+  write_elements(head, 0, std::vector<float>{-1.5, 0x1p127F});
+  for (const float unusable : {INFINITY, NAN, FLT_MAX})
+    EXPECT_THROW(write_elements(head, 4, std::vector<float>{unusable}), RunError);
   std::vector<float> values(5);
   read_elements(head, 0, values);
-  EXPECT_THAT(values, testing::ElementsAre(-1.5, INFINITY, 256, 260, 0));
+  EXPECT_THAT(values, testing::ElementsAre(-1.5, 0x1p127F, 256, 260, 0));
 }
 
 TEST(Checkpoint, AnIndexCannotLeadOutOfItsFolder) {

@@ -51,7 +51,8 @@ TEST(Memory, LeanerMethodsKeepOnlyWhatTheyNeed) {
   EXPECT_NEAR(state_bytes_per_parameter(job, {.optimizer = Optimizer::adafactor}), 2 + 4 + 4, 1e-2);
   EXPECT_NEAR(state_bytes_per_parameter(job, {.precision = Precision::pure_bf16}), 2 + 4 + 2 + 2, 1e-3);
   // 4,194,304 parameters in adapters, at 18 bytes each.
-  EXPECT_NEAR(state_bytes_per_parameter(job, {.tuning = Tuning::lora}), 2.0112, 1e-4);
+  EXPECT_NEAR(state_bytes_per_parameter(job, {.tuning = Tuning::lora, .lora = {.rank = 8, .targets = "q_proj,v_proj"}}),
+              2.0112, 1e-4);
 }
 
 TEST(Memory, LoadingTakesOnlyARanksShareOfOneBlockOnTheHost) {
