@@ -21,7 +21,7 @@ MAY_INCLUDE = {
     "stacks/hf": _STACK | {"stacks/emulation"},
     "stacks/megatron": _STACK | {"stacks/emulation"},
     "stacks": _BASE | {"stacks/native", "stacks/emulation", "stacks/hf", "stacks/megatron"},
-    "advice": _STACK | {"stacks/emulation", "stacks/hf"},
+    "advice": _STACK,
 }
 
 
@@ -41,5 +41,17 @@ def wrong_includes(planner: Path) -> list[str]:
     return wrong
 
 
+def comparisons_of_stacks(root: Path) -> list[str]:
+    """Outside planner/stacks/, code asks a stack a question, and never which stack it is."""
+    files = [file for top in ("planner", "importers", "run", "app") for file in sorted((root / top).rglob("*.[ch]*"))]
+    return [
+        f"{file.relative_to(root)}:{number}: ask traits_of or rules_of instead of comparing stacks"
+        for file in files
+        if PLANNER / "stacks" not in file.parents
+        for number, line in enumerate(file.read_text().splitlines(), 1)
+        if re.search(r"[=!]= Stack::", line)
+    ]
+
+
 if __name__ == "__main__":
-    sys.exit("\n".join(wrong_includes(PLANNER)) or 0)
+    sys.exit("\n".join(wrong_includes(PLANNER) + comparisons_of_stacks(PLANNER.parent)) or 0)

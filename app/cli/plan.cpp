@@ -17,7 +17,7 @@ namespace {
 
 // The answer is for the job as its files will state it.
 Answer plan_for_emitting(Question question) {
-  if (question.choices.stack != Stack::hf) throw InputError("--emit: writes files for --stack hf or native");
+  if (question.choices.stack != setup::kEmittedStack) throw InputError("--emit: writes files for --stack hf or native");
   // Without this, ZeRO-3 leaves no model that can be loaded.
   std::optional<int64_t>& gathers = question.choices.settings[Setting::stage3_gather_16bit_weights_on_model_save];
   gathers = gathers.value_or(1);
@@ -56,7 +56,7 @@ std::optional<WholeJob> whole_job_asked(const Flags& flags, const Answer& answer
 int run_plan(const Flags& flags) {
   check_training_flags(flags.train);
   Question question = resolve_question(flags);
-  const bool is_native = question.choices.stack == Stack::native;
+  const bool is_native = traits_of(question.choices.stack).is_executed;
   PreparedFile data;
   if (!flags.train.data.empty()) {
     DataRequest request = data_request(flags.train, question);

@@ -157,8 +157,8 @@ void choose_trainer_precision(Question& question) {
   Choices& choices = question.choices;
   const Cluster& cluster = question.job.cluster;
   const bool does_without_master = choices.optimizer == Optimizer::lomo || choices.optimizer == Optimizer::adalomo;
-  if (choices.stack != Stack::hf || choices.precision || choices.tuning != Tuning::full || does_without_master ||
-      cluster.is_cpu())
+  if (!traits_of(choices.stack).keeps_checkpoint_precision || choices.precision || choices.tuning != Tuning::full ||
+      does_without_master || cluster.is_cpu())
     return;
   const bool has_bf16 = cluster.gpu.has_bf16();
   choices.precision = has_bf16 ? Precision::amp_bf16 : Precision::amp_fp16;
@@ -169,9 +169,8 @@ void choose_trainer_precision(Question& question) {
 
 void imply_global_batch(Question& question, bool searches) {
   Choices& choices = question.choices;
-  if (choices.stack != Stack::native && !searches && !(choices.micro_batch && choices.grad_accum)) {
-    // These loops have no global batch of their own, only defaults for its factors.
-    const int64_t micro_batch = choices.stack == Stack::hf ? kTrainerMicroBatch : 1;
+  if (!traits_of(choices.stack).has_global_batch && !searches && !(choices.micro_batch && choices.grad_accum)) {
+    const int64_t micro_batch = traits_of(choices.stack).default_micro_batch;
     if (!choices.micro_batch && question.largest != Dimension::batch)
       question.assumptions.push_back(fmt::format("--micro-batch {}", micro_batch));
     // Fewer would leave a pipeline part empty, and its memory too low.
@@ -199,7 +198,8 @@ void imply_global_batch(Question& question, bool searches) {
 bool take_stored_head(Question& question, bool compares_all) {
   if (!untie_stored_head(question.source, *question.job.model, compares_all)) return false;
   question.job.model = std::make_shared<Model>(describe_model(question.source));
-  question.assumptions.emplace_back("The head is untied, whatever config.json says, since the weights hold one of its own");
+  question.assumptions.emplace_back(
+      "The head is untied, whatever config.json says, since the weights hold one of its own");
   return true;
 }
 
@@ -233,7 +233,7 @@ Question resolve_question(Flags flags) {
   } else if (!plan && (flags.command <= Command::check || !flags.emit_folder.empty())) {
     stack = Stack::hf;
   }
-  if (flags.command == Command::train && stack != Stack::native)
+  if (flags.command == Command::train && !traits_of(stack).is_executed)
     throw InputError(
         fmt::format("--stack: `train` runs the native stack, and only `fit` and `plan` take {}", name_of(stack)));
   read_choices(flags.strategy, *job.model, question.choices);

@@ -27,7 +27,7 @@ Range tokens_per_second(const Job& job, const Prediction& prediction) {
 }
 
 int64_t checkpoint_bytes(const Answer& answer) {
-  if (answer.prediction.strategy.stack == Stack::native)
+  if (traits_of(answer.prediction.strategy.stack).is_executed)
     return headroom::checkpoint_bytes(answer.job, answer.prediction.strategy);
   // The weight in fp32, and the optimizer's state. Adafactor's and AdaLomo's is a row and a column of each matrix.
   const Optimizer optimizer = answer.prediction.strategy.optimizer;

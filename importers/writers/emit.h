@@ -8,6 +8,9 @@
 
 namespace headroom::setup {
 
+// The files that are written here run a job on this stack.
+inline constexpr Stack kEmittedStack = Stack::hf;
+
 // The same job under the names that its files will have for it. Throws InputError for what Trainer has no option for.
 Strategy as_trainer_runs_it(const Job& job, Strategy strategy);
 

@@ -6,7 +6,8 @@
 #include <cmath>
 
 #include "planner/advice/changes.h"
-#include "planner/advice/remedies.h"
+#include "planner/search/remedy.h"
+#include "planner/stacks/stacks.h"
 #include "support/units.h"
 
 namespace headroom {
@@ -133,7 +134,7 @@ std::vector<Trial> try_each(const Job& job, const Prediction& current, const std
 Advice advise(const Job& job, const Prediction& current) {
   Advice advice;
   if (current.verdict == Verdict::invalid) return advice;
-  const std::vector<Remedy> remedies = remedies_for(job, current);
+  const std::vector<Remedy> remedies = rules_of(current.strategy.stack).remedies(job, current);
   const std::vector<Trial> trials = try_each(job, current, remedies);
   for (const Trial& trial : trials) {
     std::optional<Finding> finding = finding_from(job, current, trial);

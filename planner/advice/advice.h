@@ -1,4 +1,4 @@
-// Simulates the remedies for a job on the hf or torch stack, to learn what each mistake costs and what would fit.
+// Simulates the remedies that a stack lists for a job, to learn what each mistake costs and what would fit.
 #pragma once
 
 #include "planner/advice/answer.h"

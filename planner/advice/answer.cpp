@@ -10,7 +10,6 @@
 #include "planner/advice/ways_out.h"
 #include "planner/job/model_parallelism.h"
 #include "planner/search/search.h"
-#include "planner/stacks/hf/hf_stack.h"
 #include "planner/stacks/stacks.h"
 
 namespace headroom {
@@ -28,18 +27,16 @@ std::string assumed_lora_flags(const LoraChoices& given, const Strategy& strateg
 Answer explain(const Job& job, const Choices& choices, const Strategy& strategy) {
   CriticalPath waits;
   const Prediction prediction = predict(job, strategy, &waits);
-  const bool is_native = strategy.stack == Stack::native;
-  Advice advice = is_native ? Advice() : advise(job, prediction);
+  Advice advice = rules_of(strategy.stack).remedies == nullptr ? Advice() : advise(job, prediction);
   Answer answer{.job = job,
                 .prediction = prediction,
-                .trainable_parameters = strategy.tuning == Tuning::full ? job.model->parameter_count()
-                                                                        : hf::trainable_parameter_count(job, strategy),
+                .trainable_parameters = trainable_parameter_count(job, strategy),
                 .findings = diagnose(job, prediction, advice.findings),
                 .changes = std::move(advice.changes),
                 .waits = waits};
   if (!choices.precision) {
     answer.assumptions.push_back(fmt::format("--precision {}, {}", name_of(strategy.precision),
-                                             strategy.stack == Stack::hf
+                                             traits_of(strategy.stack).keeps_checkpoint_precision
                                                  ? "as Trainer has it with neither --bf16 nor --fp16"
                                                  : "the default on " + job.cluster.gpu.name));
   }
@@ -74,8 +71,9 @@ Answer answer_fit(const Job& job, const Choices& choices) {
   if (!defaults.empty()) answer.assumptions.push_back(join(defaults, " "));
 
   if (answer.prediction.verdict != Verdict::gpu_oom && answer.prediction.verdict != Verdict::host_oom) return answer;
-  if (strategy.stack == Stack::native) answer.changes = single_changes(job, answer.prediction);
-  if (strategy.stack == Stack::native || answer.changes.empty()) add_wider_changes(answer, choices);
+  const bool has_remedies = rules_of(strategy.stack).remedies != nullptr;
+  if (!has_remedies) answer.changes = single_changes(job, answer.prediction);
+  if (!has_remedies || answer.changes.empty()) add_wider_changes(answer, choices);
   return answer;
 }
 
@@ -115,7 +113,7 @@ Answer answer_plan(const Job& job, const Choices& choices) {
       explain(job, choices, ranking.fastest ? ranking.fastest->strategy : find_leanest(job, choices).strategy);
   answer.was_searched = ranking.had_choice;
   if (job.cluster.gpus > 1 && !(choices.tensor_ranks && choices.pipeline_stages) && fixes_degrees(choices) &&
-      choices.stack != Stack::hf && choices.stack != Stack::torch) {
+      traits_of(choices.stack).has_model_parallelism()) {
     const char* const cause = choices.grad_accum    ? "--grad-accum"
                               : choices.shard_ranks ? "shard_group"
                               : choices.micro_batch ? "--micro-batch"
@@ -139,8 +137,8 @@ Answer answer_plan(const Job& job, const Choices& choices) {
 
 WholeJob whole_job_of(const Answer& answer, int64_t updates, int64_t mean_tokens) {
   Job typical = answer.job;
-  // Our runtime pads nothing.
-  if (answer.prediction.strategy.stack == Stack::native) typical.workload.seq_len = std::max<int64_t>(2, mean_tokens);
+  if (!traits_of(answer.prediction.strategy.stack).pads_samples)
+    typical.workload.seq_len = std::max<int64_t>(2, mean_tokens);
   return {updates, static_cast<double>(updates) * predict(typical, answer.prediction.strategy).step_seconds};
 }
 

@@ -39,7 +39,7 @@ std::vector<Strategy> neighbours(const Job& job, const Strategy& strategy) {
 
 // The --set keys that stand for fields of a native strategy, with the values that hold when they are left out.
 std::vector<std::tuple<Setting, int64_t, int64_t>> native_settings(const Strategy& strategy, const Model& model) {
-  if (strategy.stack != Stack::native) return {};
+  if (!traits_of(strategy.stack).is_executed) return {};
   const OffloadedLayers layers = offloaded_layers(model, strategy);
   return {{Setting::prefetch_depth, strategy.prefetch_depth, -1},
           {Setting::loss_chunk_tokens, strategy.loss_chunk_tokens, kDefaultLossChunkTokens},
@@ -89,14 +89,13 @@ std::string changed_flags(const Strategy& from, const Strategy& to, const Model&
                           std::vector<std::string> changed, bool is_for_a_search) {
   const std::vector<std::string> before = flags_of(from, model);
   const bool changes_batch = from.micro_batch != to.micro_batch || from.grad_accum != to.grad_accum;
-  // Other stacks' default precision follows the sharding.
   const bool restates_precision =
-      (to.stack == Stack::hf || to.stack == Stack::torch) && is_zero(from.sharding) != is_zero(to.sharding);
+      traits_of(to.stack).precision_follows_sharding && is_zero(from.sharding) != is_zero(to.sharding);
   // A number of layers fixes all of the offload, which a search would otherwise fill in.
   const auto is_offload = [](const std::string& flag) { return contains(flag, "offload"); };
   const std::vector<std::string> after = flags_of(to, model);
   const bool restates_offload =
-      to.stack == Stack::native && offloaded_layers(model, from) != offloaded_layers(model, to);
+      traits_of(to.stack).offloads_by_layer && offloaded_layers(model, from) != offloaded_layers(model, to);
   const std::vector<std::string> degrees = degree_flags(to, model);
   if (degree_flags(from, model) != degrees || (is_for_a_search && to.degrees.ranks() > 1))
     changed.insert(changed.end(), degrees.begin(),

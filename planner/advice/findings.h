@@ -8,7 +8,7 @@
 namespace headroom {
 
 // What rules the job out, what fills its memory when it does not fit, and what the user may not have meant.
-// On the other stacks the `causes` come from simulating remedies.
+// The `causes` come from simulating the stack's remedies.
 std::vector<Finding> diagnose(const Job& job, const Prediction& prediction, const std::vector<Finding>& causes);
 
 }  // namespace headroom

@@ -100,8 +100,9 @@ BarRows rows_of(const BytesByKind& by_kind) {
 BarRows gpu_rows(const Answer& answer) {
   const GpuMemory& gpu = answer.prediction.gpu;
   BarRows rows = rows_of(gpu.by_kind);
-  rows.emplace_back(answer.prediction.strategy.stack == Stack::native ? "fragmentation" : "cached, unused",
-                    gpu.peak_reserved_bytes - gpu.peak_allocated_bytes);
+  rows.emplace_back(
+      traits_of(answer.prediction.strategy.stack).caches_freed_memory ? "cached, unused" : "fragmentation",
+      gpu.peak_reserved_bytes - gpu.peak_allocated_bytes);
   rows.emplace_back(answer.job.cluster.gpus > 1 ? "CUDA and NCCL" : "CUDA", gpu.overhead_bytes);
   return rows;
 }
@@ -179,7 +180,7 @@ std::string setup_section(const Answer& answer) {
                                      format_count(job.model->parameter_count()), job.cluster.gpus, job.cluster.gpu.name,
                                      nodes, format_plural(job.workload.global_batch, "sample"), job.workload.seq_len,
                                      name_of(prediction.strategy.stack)));
-  text += wrapped(prediction.strategy.stack == Stack::native ? "Plan   " : "Set-up ",
+  text += wrapped(traits_of(prediction.strategy.stack).is_executed ? "Plan   " : "Set-up ",
                   join(flags_of(prediction.strategy, *job.model), " "));
   if (prediction.can_run()) {
     text += fmt::format(
@@ -213,7 +214,7 @@ std::string rivals_section(const Answer& answer) {
   if (!answer.roomier.empty()) text += "\nNext best, with more to spare\n";
   for (const Change& rival : answer.roomier) {
     const GpuMemory& gpu = rival.prediction.gpu;
-    const int64_t need_bytes = rival.prediction.strategy.stack == Stack::native
+    const int64_t need_bytes = !traits_of(rival.prediction.strategy.stack).caches_freed_memory
                                    ? gpu.peak_used_bytes()
                                    : gpu.peak_allocated_bytes + gpu.overhead_bytes;
     text += wrapped(fmt::format("  {:>10}, {:>+6.1f}% time    ", format_bytes(need_bytes), relative_time(rival)),

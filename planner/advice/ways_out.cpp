@@ -33,18 +33,19 @@ class WaysOut {
     offer_more_gpus();
     offer_shorter_sequence();
     if (forbids_accumulation(freed_)) offer_lomo(freed_);
-    if (now_.tuning == Tuning::full && !job_.model->is_approximate && now_.stack != Stack::megatron) {
+    if (now_.tuning == Tuning::full && !job_.model->is_approximate && traits_of(now_.stack).has_lora) {
       Choices lora = freed_;
       lora.tuning = Tuning::lora;
       offer(job_, lora, {});
     }
-    if (now_.stack == Stack::native && now_.tuning == Tuning::full && now_.optimizer != Optimizer::lomo) {
+    if (traits_of(now_.stack).has_lomo_without_accumulation && now_.tuning == Tuning::full &&
+        now_.optimizer != Optimizer::lomo) {
       Choices lomo = freed_;
       lomo.optimizer = Optimizer::lomo;
       lomo.precision.reset();
       offer_lomo(lomo);
     }
-    if (now_.stack == Stack::native && !has_larger_machine_) offer_larger_device();
+    if (rules_of(now_.stack).search.is_quick && !has_larger_machine_) offer_larger_device();
     return std::move(changes_);
   }
 

@@ -7,7 +7,7 @@
 namespace headroom {
 
 bool forbids_accumulation(const Choices& choices) {
-  return choices.stack == Stack::native && choices.optimizer == Optimizer::lomo;
+  return traits_of(choices.stack).has_lomo_without_accumulation && choices.optimizer == Optimizer::lomo;
 }
 
 Precision native_precision(const Cluster& cluster, Optimizer optimizer) {

@@ -41,8 +41,7 @@ OffloadedLayers offloaded_layers(const Model& model, const Strategy& strategy) {
   const auto& [offload, partial] = std::tie(strategy.offload, strategy.partial_offload);
   OffloadedLayers layers{count(offload.optimizer, partial.optimizer), count(offload.params, partial.params),
                          count(offload.activations, partial.activations)};
-  // Our runtime updates weights where they are kept.
-  if (strategy.stack == Stack::native && strategy.tuning == Tuning::full)
+  if (traits_of(strategy.stack).updates_weights_where_kept && strategy.tuning == Tuning::full)
     layers.optimizer = std::max(layers.optimizer, layers.params);
   return layers;
 }
@@ -55,8 +54,8 @@ Strategy with_offloaded_layers(const Model& model, Strategy strategy, const Offl
 }
 
 int64_t nn_data_parallel_gpus(const Job& job, const Strategy& strategy) {
-  const bool is_wrapped =
-      strategy.stack == Stack::hf && strategy.sharding == Sharding::none && strategy.tuning != Tuning::qlora;
+  const bool is_wrapped = traits_of(strategy.stack).falls_back_to_data_parallel &&
+                          strategy.sharding == Sharding::none && strategy.tuning != Tuning::qlora;
   return is_wrapped ? job.cluster.gpus_per_node() : 1;
 }
 

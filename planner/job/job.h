@@ -8,7 +8,7 @@
 
 #include "hw_profiles/profiles.h"
 #include "models/adapters.h"
-#include "planner/job/settings.h"
+#include "planner/job/stack_traits.h"
 #include "support/dtype.h"
 
 namespace headroom {

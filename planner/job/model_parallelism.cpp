@@ -11,7 +11,7 @@ namespace headroom {
 namespace {
 
 std::string why_not_tensor_parallel(const Job& job, const Choices& choices, int64_t ranks) {
-  if (choices.stack == Stack::native && choices.optimizer == Optimizer::adafactor)
+  if (choices.optimizer == Optimizer::adafactor)
     return "Adafactor averages over a matrix's whole rows and columns, which no rank would hold";
   return why_not_divisible(*job.model, ranks);
 }
@@ -42,7 +42,7 @@ std::string why_not_parallel(const Job& job, const Choices& choices) {
   }
   if (degrees.ranks() == 1) return "";
   const char* const flag = degrees.tensor > 1 ? "--tp" : (layers.empty() ? "--pp" : "--stage-layers");
-  if (choices.stack != Stack::native && choices.stack != Stack::megatron) {
+  if (!traits_of(choices.stack).has_model_parallelism()) {
     return fmt::format(
         "{}: the {} stack has only data parallelism; `fit` and `plan` have this with --stack native or megatron", flag,
         name_of(choices.stack));
@@ -61,15 +61,15 @@ std::string why_not_parallel(const Job& job, const Choices& choices) {
 
 bool fixes_degrees(const Choices& choices) {
   return choices.grad_accum || choices.shard_ranks ||
-         (choices.stack == Stack::native && (choices.sharding > Sharding::none || choices.micro_batch));
+         (traits_of(choices.stack).sharding_fixes_degrees &&
+          (choices.sharding > Sharding::none || choices.micro_batch));
 }
 
 std::vector<Degrees> open_degrees(const Job& job, const Choices& choices) {
   const Degrees given = choices.degrees();
   if (fixes_degrees(choices)) return {given};
   const Cluster& cluster = job.cluster;
-  // Llama 3 405B was trained with 16. Our stack can shard instead of going deeper, and Megatron-LM cannot.
-  const int64_t most_stages = choices.stack == Stack::native ? 16 : kMostStages;
+  const int64_t most_stages = std::max<int64_t>(1, traits_of(choices.stack).most_searched_stages);
   std::vector<Degrees> options;
   for (int64_t tensor = given.tensor; tensor <= choices.tensor_ranks.value_or(cluster.gpus_per_node()); ++tensor) {
     if (!choices.tensor_ranks && cluster.gpus_per_node() % tensor != 0) continue;

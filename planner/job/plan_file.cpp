@@ -45,7 +45,7 @@ Choices read_choices(const JsonFields& strategy, Stack stack) {
   choices.tensor_ranks = strategy.integer("tp", 1, kMostGpus);
   choices.pipeline_stages = strategy.integer("pp", 1, kMostStages);
   if (strategy.has("stage_layers")) choices.stage_layers = read_stage_layers(strategy);
-  if (stack == Stack::native) {
+  if (traits_of(stack).is_executed) {
     choices.shard_ranks = strategy.integer_or("shard_group", 0, 1, kMostGpus);
     if (strategy.has("offloaded_layers")) {
       const JsonFields layers = strategy.object("offloaded_layers");

@@ -8,6 +8,7 @@
 
 #include "models/families/families.h"
 #include "planner/job/job.h"
+#include "planner/job/stack_traits.h"
 #include "support/errors.h"
 #include "support/units.h"
 
@@ -90,11 +91,7 @@ constexpr std::array<SettingRule, kSettingCount> kRules = {
 };
 
 bool is_in_scope(Scope scope, Stack stack) {
-  if (scope == Scope::every_stack) return true;
-  if (scope == Scope::hf) return stack == Stack::hf;
-  if (scope == Scope::megatron) return stack == Stack::megatron;
-  if (scope == Scope::pytorch) return stack == Stack::hf || stack == Stack::torch;
-  return (scope == Scope::native) == (stack == Stack::native);
+  return scope == Scope::every_stack || std::ranges::count(traits_of(stack).setting_scopes, scope) > 0;
 }
 
 // Takes "4.28", "v2.1.0" and "2.4.1+cu121".

@@ -34,7 +34,7 @@ double host_fullness(const Job& job, const Prediction& prediction) {
 bool is_too_close_on_gpu(const Job& job, const Schedule& schedule, const Prediction& prediction) {
   const bool fails = prediction.verdict == Verdict::gpu_oom;
   const int64_t card_bytes = job.cluster.gpu.capacity_bytes;
-  if (prediction.strategy.stack == Stack::native)
+  if (!traits_of(prediction.strategy.stack).caches_freed_memory)
     return !fails && prediction.gpu.peak_used_bytes() > card_bytes - native_margin_bytes(job.cluster);
 
   const double error = job.model->is_approximate ? kApproximateError : kEmulatedError;

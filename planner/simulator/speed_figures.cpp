@@ -33,9 +33,6 @@ double flops_per_token(const Job& job, const Strategy& strategy) {
 }
 
 // The 10th and 90th percentiles in docs/speed.md.
-constexpr TimeRange kTrainerRange{0.93, 1.29};
-constexpr TimeRange kLeanLoopRange{0.87, 1.13};
-constexpr TimeRange kMegatronRange{0.87, 1.09};
 constexpr TimeRange kOffloadedRange{0.78, 1.07};
 constexpr TimeRange kOffloadedOnManyNodesRange{2.57, 3.21};
 constexpr TimeRange kCalibratedCpuRange{0.9, 1.2};
@@ -50,21 +47,21 @@ double model_flops_utilization(const Job& job, const Strategy& strategy, double 
 }
 
 TimeRange time_range(const Cluster& cluster, const Strategy& strategy) {
-  const bool is_native = strategy.stack == Stack::native;
+  const StackTraits& traits = traits_of(strategy.stack);
+  const TimeRange& trainer_range = traits_of(Stack::hf).time_range;
   const bool is_calibrated = cluster.gpu.name != "cpu" && cluster.gpu.calibration.ranks == cluster.gpus;
-  if (cluster.is_cpu() && is_native && is_calibrated)
+  if (cluster.is_cpu() && traits.is_executed && is_calibrated)
     return {kCalibratedCpuRange.least_factor, kCalibratedCpuRange.most_factor, true};
-  TimeRange range = strategy.stack == Stack::torch ? kLeanLoopRange : kTrainerRange;
-  if (strategy.stack == Stack::megatron) range = kMegatronRange;
+  TimeRange range = traits.time_range;
   if (strategy.offload.optimizer || strategy.offload.params) {
     // The runs on many nodes all come from one cluster with a slow network, so they only widen the range.
     range = kOffloadedRange;
     range.most_factor =
-        std::max(kTrainerRange.most_factor, cluster.nodes > 1 ? kOffloadedOnManyNodesRange.most_factor : 0);
+        std::max(trainer_range.most_factor, cluster.nodes > 1 ? kOffloadedOnManyNodesRange.most_factor : 0);
   }
-  range.is_measured = !is_native && cluster.gpu.has_published_speeds;
+  range.is_measured = traits.time_range.is_measured && cluster.gpu.has_published_speeds;
   if (range.is_measured) return range;
-  for (const TimeRange& other : {kTrainerRange, kLeanLoopRange, kOffloadedRange}) {
+  for (const TimeRange& other : {trainer_range, traits_of(Stack::torch).time_range, kOffloadedRange}) {
     range.least_factor = std::min(range.least_factor, other.least_factor);
     range.most_factor = std::max(range.most_factor, other.most_factor);
   }

@@ -33,13 +33,6 @@ CriticalPath critical_path(const Schedule& schedule, const Cluster& cluster);
 // The FLOPs of the model's products and causal attention, with none recomputed, over the peak for that precision.
 double model_flops_utilization(const Job& job, const Strategy& strategy, double update_seconds);
 
-// A measured time over the predicted one lay between these factors in four of five comparable runs.
-struct TimeRange {
-  double least_factor = 1;
-  double most_factor = 1;
-  // False where no run on this card and stack is behind the factors, which are then those of other cards and stacks.
-  bool is_measured = false;
-};
 TimeRange time_range(const Cluster& cluster, const Strategy& strategy);
 
 }  // namespace headroom

@@ -7,12 +7,16 @@
 
 #include "planner/job/model_parallelism.h"
 #include "planner/stacks/emulation/pytorch_process.h"
+#include "planner/stacks/hf/findings.h"
 #include "planner/stacks/hf/hf_stack.h"
+#include "planner/stacks/hf/remedies.h"
 #include "planner/stacks/hf/rules.h"
 #include "planner/stacks/hf/search.h"
 #include "planner/stacks/megatron/megatron_stack.h"
+#include "planner/stacks/megatron/remedies.h"
 #include "planner/stacks/megatron/rules.h"
 #include "planner/stacks/megatron/search.h"
+#include "planner/stacks/native/findings.h"
 #include "planner/stacks/native/native_stack.h"
 #include "planner/stacks/native/rules.h"
 #include "planner/stacks/native/search/search.h"
@@ -22,18 +26,25 @@
 namespace headroom {
 
 const StackRules& rules_of(Stack stack) {
-  constexpr StackRules kPyTorch{hf::search,         kTrainerDefaults,      hf::lower,
+  constexpr StackRules kPyTorch{hf::search,         trainer_defaults,      hf::lower,
                                 hf::take_defaults,  hf::first_unsupported, emulation::why_attention_cannot_run,
-                                hf::best_attention, hf::add_obstacles,     hf::assumed_settings};
+                                hf::best_attention, hf::add_findings,      hf::remedies,
+                                hf::add_obstacles,  hf::assumed_settings};
   static constexpr std::array kRules = {
-      StackRules{native::search, kNativeDefaults, lower_native, native::take_defaults, native::first_unsupported,
-                 native::why_attention_cannot_run, native::best_attention, native::add_obstacles, nullptr},
+      StackRules{native::search, native_defaults, lower_native, native::take_defaults, native::first_unsupported,
+                 native::why_attention_cannot_run, native::best_attention, native::add_findings, nullptr,
+                 native::add_obstacles, nullptr},
       kPyTorch, kPyTorch,
-      StackRules{megatron::search, kTrainerDefaults, megatron::lower, megatron::take_defaults,
+      StackRules{megatron::search, trainer_defaults, megatron::lower, megatron::take_defaults,
                  megatron::first_unsupported, emulation::why_attention_cannot_run, megatron::best_attention,
-                 megatron::add_obstacles, megatron::assumed_settings}};
+                 megatron::add_findings, megatron::remedies, megatron::add_obstacles, megatron::assumed_settings}};
   static_assert(kRules.size() == kCountOf<Stack>);
   return kRules.at(static_cast<size_t>(stack));
+}
+
+int64_t trainable_parameter_count(const Job& job, const Strategy& strategy) {
+  // Every stack adapts the modules that peft would.
+  return strategy.tuning == Tuning::full ? job.model->parameter_count() : hf::count_trainable_parameters(job, strategy);
 }
 
 Strategy with_defaults(const Job& job, const Choices& choices) {
@@ -61,7 +72,7 @@ Strategy with_defaults(const Job& job, const Choices& choices) {
         choices.stage_layers.empty() ? balanced_stages(job, degrees.pipeline, Balance::time) : choices.stage_layers;
   }
   rules_of(choices.stack).take_defaults(job, choices, strategy);
-  int64_t usual_micro_batch = choices.stack == Stack::hf ? std::min(kTrainerMicroBatch, samples) : 1;
+  int64_t usual_micro_batch = std::min(traits_of(choices.stack).default_micro_batch, samples);
   if (forbids_accumulation(choices)) usual_micro_batch = samples;
   const int64_t implied_micro_batch = choices.grad_accum ? ceil_div(samples, *choices.grad_accum) : usual_micro_batch;
   strategy = with_micro_batch(job, strategy, choices.micro_batch.value_or(implied_micro_batch));

@@ -12,19 +12,23 @@
 
 namespace headroom {
 
+struct Prediction;
+struct Remedy;
 struct StackSearch;
 
 struct StackRules {
   const StackSearch& search;
   const TrainingDefaults& training_defaults;
   Schedule (*lower)(const Job&, const Strategy&);
-  // Of the precision, the attention and whatever else is the stack's own.
+  // Fills in the precision, the attention and whatever else is the stack's own.
   void (*take_defaults)(const Job&, const Choices&, Strategy&);
   std::optional<UnsupportedOption> (*first_unsupported)(const Job&, const Choices&);
-  // Empty where it can.
+  // Returns an empty text where the kernel can run.
   std::string (*why_attention_cannot_run)(Attention, const Job&, const Strategy&);
   Attention (*best_attention)(const Job&, const Strategy&);
-  // These two may be null.
+  void (*add_findings)(const Job&, const Prediction&, std::vector<Finding>&);
+  // These three may be null. For a stack without remedies, the advice tries one flag at a time.
+  std::vector<Remedy> (*remedies)(const Job&, const Prediction&);
   void (*add_obstacles)(const Job&, const Strategy&, std::vector<Finding>&);
   std::vector<std::string> (*assumed_settings)(const Job&, const Strategy&);
 };
@@ -37,6 +41,8 @@ inline Schedule lower(const Job& job, const Strategy& strategy) {
 inline Attention best_attention(const Job& job, const Strategy& strategy) {
   return rules_of(strategy.stack).best_attention(job, strategy);
 }
+
+int64_t trainable_parameter_count(const Job& job, const Strategy& strategy);
 
 Strategy with_defaults(const Job& job, const Choices& choices);
 

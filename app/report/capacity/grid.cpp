@@ -12,7 +12,6 @@
 #include "hw_profiles/this_machine.h"
 #include "planner/advice/findings.h"
 #include "planner/search/search.h"
-#include "planner/stacks/hf/hf_stack.h"
 #include "support/errors.h"
 #include "support/progress.h"
 #include "support/units.h"
@@ -56,7 +55,7 @@ Words plan_words(const Request& request, const Task& task, const Machine& machin
   if (task.seq_len > 0) add({"seq-len", std::to_string(task.seq_len)});
   if (task.global_batch) add({"global-batch", std::to_string(*task.global_batch)});
   if (task.tuning != Tuning::full) add({"tuning", name_of(task.tuning)});
-  if (task.stack != Stack::native) add({"stack", name_of(task.stack)});
+  if (task.stack != Choices().stack) add({"stack", name_of(task.stack)});
   for (const GivenFlag& flag : request.shared_flags) {
     const bool is_for_adapters =
         flag.name.starts_with("lora-") && task.tuning == Tuning::full && request.tunings.size() > 1;
@@ -76,17 +75,20 @@ struct Resolved {
 
 // What one stack refuses and another takes is an answer. What both refuse is bad input.
 Resolved resolve_on_any_stack(Words words, Stack stack) {
+  // Between them these take every valid job, and the first takes the most.
+  constexpr std::array kWidestStacks = {Stack::hf, Stack::native};
   try {
     return {resolve(words)};
   } catch (const InputError& refusal) {
-    words.insert(words.end(), {"--stack", name_of(stack == Stack::hf ? Stack::native : Stack::hf)});
+    const Stack other_stack = kWidestStacks.at(stack == kWidestStacks.front() ? 1 : 0);
+    words.insert(words.end(), {"--stack", name_of(other_stack)});
     if (std::ranges::any_of(
             words, [](const std::string& word) { return word.starts_with("--tp") || word.starts_with("--pp"); }))
       words.insert(words.end(), {"--tp", "1", "--pp", "1"});
     try {
       return {resolve(words), refusal.what()};
     } catch (const InputError& other) {
-      throw stack == Stack::hf ? refusal : other;
+      throw other_stack == kWidestStacks.front() ? other : refusal;
     }
   }
 }
@@ -134,8 +136,7 @@ Answer search(const Job& job, const Choices& choices) {
   Answer answer{.job = job, .prediction = fastest ? *fastest : find_leanest(job, choices), .was_searched = true};
   const Strategy& strategy = answer.prediction.strategy;
   answer.waits = critical_path(lower(job, strategy), job.cluster);
-  answer.trainable_parameters =
-      strategy.tuning == Tuning::full ? job.model->parameter_count() : hf::trainable_parameter_count(job, strategy);
+  answer.trainable_parameters = trainable_parameter_count(job, strategy);
   answer.findings = diagnose(job, answer.prediction, {});
   return answer;
 }

@@ -161,7 +161,7 @@ Schedule lower(const Job& job, const Strategy& strategy) {
   return schedule;
 }
 
-int64_t trainable_parameter_count(const Job& job, const Strategy& strategy) {
+int64_t count_trainable_parameters(const Job& job, const Strategy& strategy) {
   const Behaviour behaviour(job, strategy);
   return Weights(*job.model, strategy, behaviour).trainable_elements();
 }

@@ -10,6 +10,6 @@ namespace headroom::hf {
 // Runs the job in an emulation of PyTorch, and returns what that did.
 Schedule lower(const Job& job, const Strategy& strategy);
 
-int64_t trainable_parameter_count(const Job& job, const Strategy& strategy);
+int64_t count_trainable_parameters(const Job& job, const Strategy& strategy);
 
 }  // namespace headroom::hf

@@ -1,4 +1,4 @@
-#include "planner/advice/remedies.h"
+#include "planner/stacks/hf/remedies.h"
 
 #include <fmt/format.h>
 
@@ -7,9 +7,8 @@
 #include "planner/stacks/hf/behaviour.h"
 #include "planner/stacks/hf/optimizers.h"
 #include "planner/stacks/hf/rules.h"
-#include "planner/stacks/stacks.h"
 
-namespace headroom {
+namespace headroom::hf {
 namespace {
 
 auto set(Setting setting, int64_t value) {
@@ -82,7 +81,7 @@ class Catalogue {
         {set(&Strategy::loss, Loss::fused), "large-logits",
          "The loss holds several copies of a micro-batch's logits, which Liger's fused loss never builds"});
 
-    const Attention best = best_attention(job_, strategy_);
+    const Attention best = hf::best_attention(job_, strategy_);
     const bool is_math = strategy_.attention == Attention::sdpa &&
                          behaviour_.attention_kernel(behaviour_.attention_call(job_.model->attention(), 1)) ==
                              emulation::AttentionKernel::math;
@@ -129,7 +128,7 @@ class Catalogue {
         {[=](Strategy& strategy) { shard(strategy, std::max(strategy.sharding, Sharding::zero2)); }});
 
     const bool is_hf = behaviour_.is_hf;
-    add(!strategy_.offload.optimizer && !hf::updates_in_hooks(strategy_.optimizer),
+    add(!strategy_.offload.optimizer && !updates_in_hooks(strategy_.optimizer),
         {[=](Strategy& strategy) {
            if (is_hf && strategy.sharding <= Sharding::ddp) shard(strategy, Sharding::zero2);
            strategy.offload.optimizer = true;
@@ -138,7 +137,7 @@ class Catalogue {
     add(!strategy_.offload.params && !is_fsdp(sharding), {[=](Strategy& strategy) {
       if (strategy.sharding < Sharding::zero3) shard(strategy, sharded);
       strategy.offload.params = true;
-      strategy.offload.optimizer = !hf::updates_in_hooks(strategy.optimizer);
+      strategy.offload.optimizer = !updates_in_hooks(strategy.optimizer);
     }});
 
     const bool has_bf16 = job_.cluster.gpu.has_bf16();
@@ -241,14 +240,11 @@ class Catalogue {
   const Job& job_;
   const Prediction& current_;
   const Strategy& strategy_;
-  const hf::Behaviour behaviour_;
+  const Behaviour behaviour_;
 };
 
 }  // namespace
 
-std::vector<Remedy> remedies_for(const Job& job, const Prediction& current) {
-  return current.strategy.stack == Stack::megatron ? megatron_remedies(job, current.strategy)
-                                                   : Catalogue(job, current).remedies;
-}
+std::vector<Remedy> remedies(const Job& job, const Prediction& current) { return Catalogue(job, current).remedies; }
 
-}  // namespace headroom
+}  // namespace headroom::hf

@@ -1,9 +1,13 @@
-#include "planner/advice/remedies.h"
-#include "planner/job/finding.h"
-#include "planner/job/model_parallelism.h"
-#include "planner/stacks/stacks.h"
+#include "planner/stacks/megatron/remedies.h"
 
-namespace headroom {
+#include <fmt/format.h>
+
+#include "planner/job/model_parallelism.h"
+#include "planner/stacks/megatron/rules.h"
+#include "planner/stacks/stacks.h"
+#include "support/units.h"
+
+namespace headroom::megatron {
 namespace {
 
 // The global batch stays, so fewer copies of the model each take more micro-batches.
@@ -20,12 +24,12 @@ void double_degree(const Job& job, int64_t Degrees::* degree, Strategy& strategy
 
 }  // namespace
 
-std::vector<Remedy> megatron_remedies(const Job& job, const Strategy& current) {
-  std::vector<Remedy> remedies;
+std::vector<Remedy> remedies(const Job& job, const Prediction& current) {
+  std::vector<Remedy> found;
   const auto add = [&](const char* code, const char* cause, const std::function<void(Strategy&)>& apply) {
-    Strategy changed = current;
+    Strategy changed = current.strategy;
     apply(changed);
-    if (changed != current) remedies.push_back({apply, code, cause});
+    if (changed != current.strategy) found.push_back({apply, code, cause});
   };
   add("no-checkpointing", "The layers keep their activations for the backward pass", [&job](Strategy& strategy) {
     strategy.checkpointed_layers = job.model->layers;
@@ -40,13 +44,21 @@ std::vector<Remedy> megatron_remedies(const Job& job, const Strategy& current) {
       [](Strategy& strategy) {
         if (strategy.degrees.tensor > 1) strategy.settings[Setting::sequence_parallel] = 1;
       });
-  add("", "", [&job](Strategy& strategy) { strategy.attention = best_attention(job, strategy); });
+  add("", "", [&job](Strategy& strategy) { strategy.attention = megatron::best_attention(job, strategy); });
   add("", "", [&job](Strategy& strategy) {
     if (strategy.micro_batch > 1) strategy = with_micro_batch(job, strategy, 1);
   });
   for (const auto degree : {&Degrees::tensor, &Degrees::pipeline})
     add("", "", [&job, degree](Strategy& strategy) { double_degree(job, degree, strategy); });
-  return remedies;
+  return found;
 }
 
-}  // namespace headroom
+void add_findings(const Job& job, const Prediction& prediction, std::vector<Finding>& findings) {
+  const int64_t ranks = prediction.strategy.degrees.tensor;
+  if (prediction.strategy.settings[Setting::sequence_parallel] != 1 || job.workload.seq_len % ranks == 0) return;
+  findings.push_back({"uneven-sequence", Severity::warning,
+                      "With sequence parallelism, these trainers need a length that --tp divides.",
+                      fmt::format("--seq-len {}", ceil_div(job.workload.seq_len, ranks) * ranks)});
+}
+
+}  // namespace headroom::megatron

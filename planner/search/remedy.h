@@ -1,4 +1,4 @@
-// What could be changed in a job on a stack other than ours.
+// One thing that could be changed in a job. A stack lists these, and the advice simulates each.
 #pragma once
 
 #include <functional>
@@ -14,9 +14,5 @@ struct Remedy {
   bool is_always_a_mistake = false;  // named even where the job fits
   bool changes_the_result = false;
 };
-
-// They refer to the job, which must outlive them.
-std::vector<Remedy> remedies_for(const Job& job, const Prediction& current);
-std::vector<Remedy> megatron_remedies(const Job& job, const Strategy& current);
 
 }  // namespace headroom

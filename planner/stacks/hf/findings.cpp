@@ -1,0 +1,54 @@
+#include "planner/stacks/hf/findings.h"
+
+#include <fmt/format.h>
+
+#include "planner/stacks/emulation/pytorch_process.h"
+#include "planner/stacks/hf/behaviour.h"
+#include "planner/stacks/hf/rules.h"
+
+namespace headroom::hf {
+
+void add_findings(const Job& job, const Prediction& prediction, std::vector<Finding>& findings) {
+  const Strategy& strategy = prediction.strategy;
+  const Behaviour behaviour(job, strategy);
+  const auto add = [&findings](const char* code, std::string message, std::string fix) {
+    findings.push_back({code, Severity::warning, std::move(message), std::move(fix)});
+  };
+  const std::string library =
+      "transformers " + format_setting_value(Setting::transformers, behaviour.versions.transformers);
+  if (job.model->is_approximate) {
+    add("approximate-model",
+        fmt::format("'{}' is no known family, so this answer is approximate: it is for the Llama of the same sizes.",
+                    job.model->family),
+        "leave room to spare; with the model's safetensors files beside its config.json, the parameter count is exact");
+  } else if (behaviour.versions.transformers < behaviour.dialect.since &&
+             behaviour.dialect.since > emulation::kOldestTransformers) {
+    add("newer-than-library",
+        fmt::format("{} has no {} model, so it is taken to be patched in.", library, job.model->family),
+        "--set " + format_setting(Setting::transformers, behaviour.dialect.since));
+  } else if (!library_has(strategy.attention, job, strategy) &&
+             emulation::why_attention_cannot_run(strategy.attention, job, strategy).empty()) {
+    add("newer-than-library",
+        fmt::format("These versions have no {} attention for {}, so it is taken to be patched in.",
+                    name_of(strategy.attention), job.model->family),
+        "--attention " + name_of(hf::best_attention(job, strategy)));
+  }
+  if (const int64_t stages = behaviour.value(Setting::device_map); stages > 1 && job.cluster.gpus == 1) {
+    add("device-map",
+        fmt::format("device_map spreads the layers over {} GPUs, of which only one works at a time.", stages),
+        fmt::format("--gpus {} --sharding zero3 --set device_map=1", stages));
+  }
+  if (strategy.sharding == Sharding::zero3 && job.workload.saves &&
+      !behaviour.is_on(Setting::stage3_gather_16bit_weights_on_model_save)) {
+    add("sharded-save",
+        "ZeRO-3 will save shards, which from_pretrained cannot load until zero_to_fp32.py has joined them.",
+        "--set stage3_gather_16bit_weights_on_model_save=true");
+  }
+  if (strategy.precision == Precision::pure_fp16 && strategy.tuning == Tuning::full && !behaviour.autocast &&
+      !behaviour.uses_deepspeed && strategy.optimizer == Optimizer::adamw) {
+    add("loss-scale", "With fp16 weights and no loss scaling, small gradients and AdamW's epsilon round to zero.",
+        "--precision " + name_of(job.cluster.gpu.has_bf16() ? Precision::pure_bf16 : in_fp16(strategy)));
+  }
+}
+
+}  // namespace headroom::hf
