@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "data/text_stream.h"
 #include "support/json.h"
+#include "support/text_stream.h"
 
 namespace headroom {
 

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
-#include <iconv.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -15,6 +14,7 @@
 #include <system_error>
 
 #include "support/errors.h"
+#include "support/text_stream.h"
 
 namespace headroom {
 namespace {
@@ -28,21 +28,6 @@ std::string describe(int error_number) {
   return std::generic_category().message(error_number) + (is_full ? "; free some space there" : "");
 }
 
-std::string from_utf16(std::string bytes, const fs::path& path) {
-  std::string text(bytes.size() * 2, '\0');
-  char* source = bytes.data();
-  char* target = text.data();
-  size_t source_left = bytes.size();
-  size_t target_left = text.size();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  const bool converted = reinterpret_cast<intptr_t>(converter) != -1 &&
-                         iconv(converter, &source, &source_left, &target, &target_left) != static_cast<size_t>(-1);
-  if (reinterpret_cast<intptr_t>(converter) != -1) iconv_close(converter);
-  if (!converted) throw InputError(fmt::format("{}: starts as UTF-16 but is not; save it as UTF-8", path.string()));
-  text.resize(text.size() - target_left);
-  return text;
-}
-
 int open_flags(File::Mode mode) {
   if (mode == File::Mode::read) return O_RDONLY | O_CLOEXEC;
   return O_WRONLY | O_CLOEXEC | (mode == File::Mode::write ? 0 : O_CREAT) | (mode == File::Mode::create ? O_TRUNC : 0);
@@ -52,23 +37,14 @@ int open_flags(File::Mode mode) {
 
 std::string read_text_file(const fs::path& path) {
   std::error_code ignored;
-  if (fs::is_directory(path, ignored)) throw InputError(fmt::format("{}: is a folder, not a file", path.string()));
-  std::ifstream stream(path, std::ios::binary);
-  if (!stream) throw InputError(fmt::format("{}: cannot read: {}", path.string(), describe(errno)));
+  TextStream stream(path);
   const auto check_size = [&path](uintmax_t bytes) {
     if (bytes > kLargestTextBytes)
       throw InputError(fmt::format("{}: is over 256 MiB, too large for a file of this kind", path.string()));
   };
   if (const uintmax_t bytes = fs::file_size(path, ignored); !ignored) check_size(bytes);
   std::string text;
-  std::array<char, 65536> chunk{};
-  while (stream.read(chunk.data(), chunk.size()) || stream.gcount() > 0) {
-    text.append(chunk.data(), static_cast<size_t>(stream.gcount()));
-    check_size(text.size());
-  }
-  if (stream.bad()) throw InputError(fmt::format("{}: cannot read: {}", path.string(), describe(errno)));
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) return from_utf16(std::move(text), path);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+  while (stream.read_more(text)) check_size(text.size());
   return text;
 }
 

@@ -1,8 +1,8 @@
-#include "data/text_stream.h"
+#include "support/text_stream.h"
 
 #include <fmt/format.h>
+#include <iconv.h>
 
-#include "data/unicode.h"
 #include "support/errors.h"
 
 namespace headroom {
@@ -35,12 +35,15 @@ bool TextStream::read_more(std::string& text) {
   raw_.resize(kept + static_cast<size_t>(count));
   if (count == 0 && kept > 0) reject_utf16(path_);
   if (bytes_read_ == 0) {
-    is_big_endian_ = raw_.starts_with("\xFE\xFF");
-    is_utf16_ = is_big_endian_ || raw_.starts_with("\xFF\xFE");
-    raw_.erase(0, is_utf16_ ? 2 : raw_.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+    if (raw_.starts_with("\xFE\xFF") || raw_.starts_with("\xFF\xFE")) {
+      iconv_t converter = iconv_open("UTF-8", "UTF-16");
+      if (reinterpret_cast<intptr_t>(converter) == -1) fail_to_read(path_);
+      from_utf16_ = {converter, iconv_close};
+    }
+    if (raw_.starts_with("\xEF\xBB\xBF")) raw_.erase(0, 3);
   }
   bytes_read_ += count;
-  if (is_utf16_) {
+  if (from_utf16_) {
     append_from_utf16(text);
   } else {
     text += raw_;
@@ -50,22 +53,18 @@ bool TextStream::read_more(std::string& text) {
 }
 
 void TextStream::append_from_utf16(std::string& text) {
-  const auto unit_at = [this](size_t index) {
-    const size_t high = is_big_endian_ ? 0 : 1;
-    return (static_cast<unsigned char>(raw_[index + high]) * 256) + static_cast<unsigned char>(raw_[index + 1 - high]);
-  };
-  size_t used = 0;
-  for (; used + 2 <= raw_.size(); used += 2) {
-    int32_t point = unit_at(used);
-    if (point >= 0xD800 && point <= 0xDFFF) {
-      if (used + 4 > raw_.size()) break;
-      const int32_t low = unit_at(used += 2);
-      if (point > 0xDBFF || low < 0xDC00 || low > 0xDFFF) reject_utf16(path_);
-      point = 0x10000 + ((point - 0xD800) * 0x400) + (low - 0xDC00);
-    }
-    text += to_utf8(point);
-  }
-  raw_.erase(0, used);
+  const size_t start = text.size();
+  text.resize(start + (2 * raw_.size()));
+  char* source = raw_.data();
+  char* target = &text[start];
+  size_t source_left = raw_.size();
+  size_t target_left = text.size() - start;
+  // EINVAL means that the piece ends within a letter, whose bytes wait for the next piece.
+  if (iconv(from_utf16_.get(), &source, &source_left, &target, &target_left) == static_cast<size_t>(-1) &&
+      errno != EINVAL)
+    reject_utf16(path_);
+  text.resize(text.size() - target_left);
+  raw_.erase(0, raw_.size() - source_left);
 }
 
 }  // namespace headroom

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fstream>
+#include <memory>
 #include <string>
 
 #include "support/files.h"
@@ -24,8 +25,7 @@ class TextStream {
   std::ifstream stream_;
   std::string raw_;  // read, and not yet given out
   int64_t bytes_read_ = 0;
-  bool is_utf16_ = false;
-  bool is_big_endian_ = false;
+  std::shared_ptr<void> from_utf16_;  // This is an iconv_t, and is null for a file in UTF-8.
 };
 
 }  // namespace headroom
