@@ -91,8 +91,10 @@ def test_every_commands_help_has_an_example_that_parses():
     for command in commands:
         example = run(command, "--help").stdout.split("Example:")[1].split()
         assert example[:2] == ["headroom", command]
-        flags = run("completion", "bash", "--line", f"headroom {command} -").stdout.split()
-        assert {word for word in example if word.startswith("--")} <= set(flags)
+        # The added flag keeps the command from running, and is reported only if all the rest parses.
+        words = example[1 : example.index(">>")] if ">>" in example else example[1:]
+        done = run(*words, "--not-a-flag")
+        assert "does not take '--not-a-flag'" in done.stderr
 
 
 @pytest.mark.parametrize(

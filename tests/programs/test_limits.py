@@ -61,12 +61,14 @@ def test_no_size_overflows_at_the_limits(strategy, seq_len, micro_batch, tmp_pat
     widest |= {
         "num_attention_heads": 1024,
         "num_key_value_heads": 1024,
-        "num_hidden_layers": 1024 if seq_len > 256 else 8,
+        "num_hidden_layers": 1024 if seq_len > 256 else 2,
     }
     (tmp_path / "config.json").write_text(json.dumps(LLAMA | widest))
     job = ["--model", tmp_path, "--gpu", "h200", "--gpus", 1 << 16, "--nodes", 512, "--seq-len", seq_len]
     done = run("fit", *job, "--micro-batch", micro_batch, *strategy.split(), "--json")
-    if done.returncode == 2:
+    if (
+        seq_len > 256 and done.returncode == 2
+    ):  # The smaller job is within the limit, so its figures are always checked.
         assert_one_line(done, "more memory than can be counted")
         return
     assert done.returncode == 1, done.stderr

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from reference.runs import BIN, ROOT, run
+from reference.runs import BIN, ROOT, download
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,8 +64,8 @@ def test_the_readmes_planning_commands_work(checkout):
 
 @pytest.mark.hub
 def test_the_readmes_training_command_works(checkout):
-    if (download := run("download", HUB_MODEL)).returncode != 0:
-        pytest.skip(f"the model is out of reach: {download.stderr}")
+    if download(HUB_MODEL) is None:
+        pytest.skip("the model is out of reach")
     [command] = [command for command in commands_in_readme() if HUB_MODEL in command]
     done = type_in(f"{command} --steps 1 --global-batch 2", checkout)
     assert done.returncode == 0, done.stderr

@@ -6,16 +6,15 @@ import torch
 import transformers
 
 from reference import pytorch
-from reference.runs import ROOT, answer, read_metrics, run, write_lines
+from reference.runs import ROOT, answer, download, read_metrics, write_lines
 from tokenizing import TEXTS, encode
 
 
 def download_a_real_model():
     for name in ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]:
-        done = run("download", name)
-        if done.returncode == 0:
-            return name, done.stdout.strip()
-    pytest.skip(f"no real checkpoint is in reach: {done.stderr}")
+        if folder := download(name):
+            return name, folder
+    pytest.skip("no real checkpoint is in reach")
 
 
 @pytest.mark.hub

@@ -121,7 +121,9 @@ def test_stacks_and_tunings_side_by_side():
 
 def test_time_and_cost_follow_from_speed_and_price(report):
     # The server: 35,040 over half of 4 x 8,760 hours, and 2 kW at 0.25.
-    for cell in (cell for cell in report["cells"] if cell["days"]):
+    timed = [cell for cell in report["cells"] if cell["days"]]
+    assert {bool(cell["server"]) for cell in timed} == {False, True}
+    for cell in timed:
         per_hour = 2.5 if cell["server"] else cell["gpus"] * {"t4": 0.3, "a100-40gb": 1.5}[cell["gpu"]]
         assert cell["tokens_per_second_low"] < cell["tokens_per_second"] < cell["tokens_per_second_high"]
         for end, other_end in (("", ""), ("_low", "_high"), ("_high", "_low")):

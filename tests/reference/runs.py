@@ -1,5 +1,6 @@
 """Runs the headroom command, for the benchmarks and the tests."""
 
+import importlib
 import json
 import os
 import subprocess
@@ -48,3 +49,16 @@ def has_ended(process_id: int) -> bool:
         return Path(f"/proc/{process_id}/stat").read_text().rsplit(")", 1)[1].split()[0] == "Z"
     except (FileNotFoundError, ProcessLookupError):
         return True
+
+
+def download(name: str) -> str | None:
+    """Returns the model's folder, or None if huggingface_hub cannot reach it either. Any other failure is ours."""
+    done = run("download", name)
+    if done.returncode == 0:
+        return done.stdout.strip()
+    hub = importlib.import_module("huggingface_hub")
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"))
+    except Exception:
+        return None
+    raise RuntimeError(f"the Hub has {name}, but `headroom download` failed: {done.stderr}")
