@@ -235,3 +235,13 @@ def test_samples_are_cut_to_a_length_that_the_planner_was_allowed_to_choose(tmp_
     assert "--overlong" in last_line(run(*words), 2)
     result = answer(*words, "--overlong", "cut")
     assert result["data"]["train"]["tokens"] == result["strategy"]["seq_len"] < 4000
+
+
+def test_a_finished_run_with_a_record_of_version_1_opens(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/finished-run-v1", tmp_path / "run")
+    assert answer("train", "--output", folder, "--resume")["finished"]
+    for name, source in (("model", folder), ("checkpoint", folder / "checkpoints")):
+        answer("export", source, "--output", tmp_path / name)
+        assert (tmp_path / name / "model.safetensors").read_bytes() == (folder / "model.safetensors").read_bytes()
+    (folder / "model.safetensors").write_bytes((folder / "model.safetensors").read_bytes()[:-1] + b"\1")
+    assert "its model is damaged" in last_line(run("train", "--output", folder, "--resume"), 3)
