@@ -1,5 +1,4 @@
 import json
-import random
 
 import pytest
 import torch
@@ -7,6 +6,7 @@ import transformers
 
 from reference import pytorch
 from reference.runs import ROOT, answer, download, read_metrics, write_lines
+from reference.support_chats import support_chats
 from tokenizing import TEXTS, encode
 
 
@@ -53,21 +53,7 @@ def test_the_real_checkpoints_token_ids_and_loss_match_transformers(tmp_path):
 @pytest.mark.hub
 def test_lora_with_every_default_learns_from_forty_chats(tmp_path):
     name, _ = download_a_real_model()
-    draw = random.Random(0)
-
-    def chats(count):
-        for _ in range(count):
-            order, city = draw.randrange(100), draw.choice(["Oslo", "Lima", "Cairo", "Perth", "Quito"])
-            yield {
-                "instruction": f"Where is order {order}? I am in {city}.",
-                "output": f"ACME: order {order} is on its way to {city}.",
-            }
-
-    data = [
-        "--data",
-        write_lines(tmp_path / "train.jsonl", chats(40)),
-        "--eval-data",
-        write_lines(tmp_path / "eval.jsonl", chats(6)),
-    ]
+    data = ["--data", write_lines(tmp_path / "train.jsonl", support_chats(40, seed=0))]
+    data += ["--eval-data", write_lines(tmp_path / "eval.jsonl", support_chats(6, seed=1))]
     losses = answer("train", "--model", name, *data, "--tuning", "lora", "--epochs", 1, "--no-save")["evaluation"]
     assert losses["last_loss"] < 0.7 * losses["first_loss"]
