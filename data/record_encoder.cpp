@@ -22,8 +22,9 @@ std::vector<int32_t> read_ids(const JsonFields& record, std::string_view key, in
         item.is_number() ? item.get<double>() : (is_mask_flag ? static_cast<double>(item.get<bool>()) : -1);
     const bool is_token = id >= 0 && id < static_cast<double>(vocabulary) && id == std::floor(id);
     if (!is_token && (key != "labels" || id != kNoTarget)) {
-      record.reject(key, fmt::format("has {} at position {}, but the model's ids run from 0 to {}", item.dump(),
-                                     ids.size(), vocabulary - 1));
+      const std::string range = contains(key, "mask") ? "a mask holds only 0 and 1"
+                                                      : fmt::format("the model's ids run from 0 to {}", vocabulary - 1);
+      record.reject(key, fmt::format("has {} at position {}, but {}", item.dump(), ids.size(), range));
     }
     ids.push_back(static_cast<int32_t>(id));
   }
