@@ -28,6 +28,20 @@ std::string describe(int error_number) {
   return std::generic_category().message(error_number) + (is_full ? "; free some space there" : "");
 }
 
+// While this lives, a private file is created so that only its owner can open it.
+class UmaskFor {
+ public:
+  explicit UmaskFor(bool is_private) : before_(is_private ? std::optional(umask(S_IRWXG | S_IRWXO)) : std::nullopt) {}
+  UmaskFor(const UmaskFor&) = delete;
+  UmaskFor& operator=(const UmaskFor&) = delete;
+  ~UmaskFor() {
+    if (before_) umask(*before_);
+  }
+
+ private:
+  std::optional<mode_t> before_;
+};
+
 int open_flags(File::Mode mode) {
   if (mode == File::Mode::read) return O_RDONLY | O_CLOEXEC;
   return O_WRONLY | O_CLOEXEC | (mode == File::Mode::write ? 0 : O_CREAT) | (mode == File::Mode::create ? O_TRUNC : 0);
@@ -62,19 +76,31 @@ void write_file_atomically(const fs::path& path, std::string_view text) {
   }
 }
 
-void write_new_folder(const fs::path& folder, const std::map<std::string, std::string>& files, std::string_view flag) {
+void write_new_folder(const fs::path& folder, const std::map<std::string, std::string>& files, std::string_view flag,
+                      const std::set<std::string>& private_files) {
   try {
     if (fs::exists(folder) && !(fs::is_directory(folder) && fs::is_empty(folder)))
       throw InputError(
           fmt::format("'{}' already holds something, and is never overwritten; name a new folder", folder.string()));
     for (const auto& [name, text] : files) {
       fs::create_directories((folder / name).parent_path());
+      const UmaskFor mask(private_files.contains(name));
       write_file_atomically(folder / name, text);
       if (text.starts_with("#!")) fs::permissions(folder / name, fs::perms::owner_exec, fs::perm_options::add);
     }
   } catch (const std::runtime_error& error) {
     throw InputError(fmt::format("{}: {}", flag, error.what()));
   }
+}
+
+bool is_readable_by_all(const fs::path& file) {
+  std::error_code error;
+  fs::perms needed = fs::perms::others_read;
+  for (fs::path path = fs::canonical(file, error); !error && path.has_relative_path(); path = path.parent_path()) {
+    if ((fs::status(path, error).permissions() & needed) == fs::perms::none) return false;
+    needed = fs::perms::others_exec;
+  }
+  return !error;
 }
 
 std::optional<std::string> environment_variable(const char* name) {

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,8 +20,13 @@ std::string read_text_file(const fs::path& path);
 // The file appears whole or not at all.
 void write_file_atomically(const fs::path& path, std::string_view text);
 
-// Writes text files, by their paths within a folder that must be new or empty. Errors name `flag`.
-void write_new_folder(const fs::path& folder, const std::map<std::string, std::string>& files, std::string_view flag);
+// Writes text files, by their paths within a folder that must be new or empty. Errors name `flag`. Only the owner can
+// ever read those in `private_files`.
+void write_new_folder(const fs::path& folder, const std::map<std::string, std::string>& files, std::string_view flag,
+                      const std::set<std::string>& private_files = {});
+
+// Whether the permissions of a file, and of every folder above it, let any user read it.
+bool is_readable_by_all(const fs::path& file);
 
 // Unset and empty are the same.
 std::optional<std::string> environment_variable(const char* name);

@@ -205,6 +205,8 @@ Copies copies_of(const setup::Workspace& original, const Repair& repair, const C
     const auto before = original.documents().find(path);
     copies.diff +=
         setup::unified_diff(before == original.documents().end() ? setup::Document{"/dev/null"} : before->second, copy);
+    if (before != original.documents().end() && !is_readable_by_all(path))
+      copies.private_files.insert(names.at(path).string());
     copies.files[names.at(path).string()] = std::move(copy.text);
   }
   return copies;

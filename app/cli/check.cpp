@@ -75,7 +75,7 @@ Outcome write_fixes(const setup::Workspace& workspace, const CheckRequest& reque
     return {fmt::format("\nNothing was written: {}.\n", reason), {{"written", false}, {"reason", reason}}};
   }
   const Copies copies = copies_of(workspace, repaired, request, folder);
-  write_new_folder(folder, copies.files, "--fix");
+  write_new_folder(folder, copies.files, "--fix", copies.private_files);
   const Examination& after = repaired.examination;
   const std::string verdict = after.answer
                                   ? fmt::format("With them the job fits: each GPU allocates {}.",

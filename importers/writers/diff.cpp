@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "importers/readers/readers.h"
+#include "importers/writers/secrets.h"
 
 namespace headroom::setup {
 namespace {
@@ -50,7 +51,9 @@ std::vector<Line> compare_lines(const Document& before, const Document& after) {
 }  // namespace
 
 std::string unified_diff(const Document& before, const Document& after) {
-  const std::vector<Line> lines = compare_lines(before, after);
+  const Document shown_before{before.path, without_secrets(before.text)};
+  const Document shown_after{after.path, without_secrets(after.text)};
+  const std::vector<Line> lines = compare_lines(shown_before, shown_after);
   const auto count_without = [&lines](char mark, size_t begin, size_t end) {
     return std::ranges::count_if(std::span(lines).subspan(begin, end - begin),
                                  [mark](const Line& line) { return line.mark != mark; });

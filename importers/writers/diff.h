@@ -4,7 +4,7 @@
 
 namespace headroom::setup {
 
-// As `diff -u` prints it. Empty where the texts are the same.
+// Returns what `diff -u` would print, with any secret hidden. It is empty where the texts are the same.
 std::string unified_diff(const Document& before, const Document& after);
 
 }  // namespace headroom::setup

@@ -104,3 +104,30 @@ def test_axolotls_fsdp_is_written_as_a_list(tmp_path):
     fixed = yaml.safe_load((tmp_path / "fixed" / "job.yml").read_text())
     assert fixed["fsdp"][:2] == ["full_shard", "auto_wrap"]
     assert isinstance(fixed.get("fsdp_config"), dict | None)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "export HF_TOKEN=made-up-1 &&",
+        "WANDB_API_KEY='made-up 2'",
+        'MY_PASSWORD="made-up-3"',
+        "hf auth login --token \\\n  made-up-4 &&",
+        "wandb login made-up-5 &&",
+        "git clone https://me:made-up-6@example.invalid/x &&",
+        "X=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",
+    ],
+)
+def test_a_fix_shows_no_secret_and_keeps_a_private_file_private(line, tmp_path):
+    options = "--hub_token made-up-7 --eos_token '</s>' --max_seq_length 4096 --bf16 --per_device_train_batch_size 64"
+    write(
+        tmp_path, {"run.sh": f"#!/bin/bash\n{line} python train.py --model_name_or_path Qwen/Qwen2.5-0.5B {options}\n"}
+    )
+    (tmp_path / "run.sh").chmod(0o700)
+    for folder, flags in (("text", []), ("json", ["--json", "--html", "page.html"])):
+        done = run_check(tmp_path, "run.sh", "--gpu", "a100-80gb", "--fix", folder, *flags)
+        assert "--hub_token *** --eos_token '</s>'" in done.stdout
+        assert "made" not in done.stdout + done.stderr
+        assert line in (tmp_path / folder / "run.sh").read_text()
+        assert (tmp_path / folder / "run.sh").stat().st_mode & 0o777 == 0o700
+    assert "made-up" not in (tmp_path / "page.html").read_text()
