@@ -42,7 +42,7 @@ class RecordEncoder {
   EncodedRecord encode(const Record& raw, const std::string& file);
   EncodedRecord encode_stretch(const std::string& text, bool is_first);
 
-  // Null until a record has needed it.
+  // These return null until a record has needed them.
   const ModelTokenizer* used_tokenizer() const { return tokenizer_.made(); }
   const ChatFormat* used_chat_format() const { return chat_format_.made(); }
   // Writes the template and its stop ids beside the tokenizer's files. It does nothing if no conversation was rendered.

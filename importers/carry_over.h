@@ -34,7 +34,7 @@ struct CarryOver {
   std::vector<Stop> stops;
   std::vector<std::string> assumptions;
 
-  // Of a `train` command, to stand before the user's own.
+  // Returns flags for `train`, which go before the user's own.
   std::vector<std::string> words() const;
 };
 

@@ -66,7 +66,7 @@ struct Fact {
   bool is_auto() const { return lowercase(value) == "auto"; }
   bool as_flag() const;
   int64_t as_count(int64_t least, int64_t most) const;
-  // Of 0 or more.
+  // Throws InputError unless the value is a number of 0 or more.
   double as_number() const;
 };
 

@@ -83,7 +83,7 @@ void find_mistakes_without_model(const Surroundings& surroundings, Reading& read
 
 // The count that the launcher is given, and where; or 0 where it takes all that it sees.
 std::pair<int64_t, const Fact*> stated_processes(const Facts& facts, int64_t nodes);
-// Of "gpu:a100:4".
+// Returns the 4 of "gpu:a100:4".
 int64_t last_number_in(Fact fact);
 
 // The variable that a name is a slip of the fingers for, or nothing.

@@ -11,7 +11,7 @@ struct TensorSplit {
   int64_t vocabulary_unit = 8;  // of a rank's part; cuBLAS's fast 16-bit kernels need 8
 };
 
-// Empty where so many ranks can share the model's layers.
+// Returns an empty text where so many ranks can share the model's layers.
 std::string why_not_divisible(const Model& model, int64_t ranks);
 
 // What one rank holds and computes. A sublayer's first products are cut by their outputs and its last by its inputs,

@@ -9,7 +9,7 @@ class SharedLibrary {
  public:
   explicit SharedLibrary(const char* soname) : handle_(dlopen(soname, RTLD_LAZY | RTLD_LOCAL)) {}
 
-  // Null where the library or the symbol is missing.
+  // Returns null where the library or the symbol is missing.
   template <typename Function>
   Function* find(const char* symbol) const {
     return handle_ == nullptr ? nullptr : reinterpret_cast<Function*>(dlsym(handle_, symbol));

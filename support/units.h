@@ -18,7 +18,7 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) { return ceil_div(va
 
 constexpr double real(int64_t count) { return static_cast<double>(count); }
 
-// Empty unless all of the text is one decimal number within those bounds.
+// Returns nothing unless all of the text is one decimal number within those bounds.
 template <typename Number>
 std::optional<Number> parse_number(std::string_view text, Number least, Number most) {
   Number value{};

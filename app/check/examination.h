@@ -23,7 +23,7 @@ struct Examination {
   std::vector<std::string> explanation;  // where there is no answer
   std::vector<Finding> findings;         // errors first
 
-  // Empty where it cannot be told.
+  // Returns nothing where the files do not say enough for a verdict.
   std::optional<Verdict> verdict() const;
 };
 

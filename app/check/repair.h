@@ -13,7 +13,7 @@ struct Repair {
 
   // With a model, that it fits. Without, that nothing is known to stop it.
   bool is_sound() const;
-  // Empty where there are sound edits.
+  // Returns an empty text where there are sound edits to write.
   std::string why_nothing_to_write() const;
 };
 

@@ -32,7 +32,7 @@ int advise(const Flags& flags, const fs::path& folder) {
                        found.advice);
 }
 
-// By default, the one that the config names.
+// Without --dtype, the weights get the type that config.json names.
 DType chosen_dtype(const Flags& flags, const ModelSource& source) {
   const Json config = parse_json(source.config_text, source.config_origin);
   const JsonFields fields(config, source.config_origin);

@@ -53,7 +53,7 @@ void take_least_hardware(Cluster& cluster, Launcher& launcher) {
   if (cluster.margin_bytes) cluster.margin_bytes = least(*cluster.margin_bytes);
 }
 
-// Empty unless the cache has all of them.
+// Returns an empty path unless the cache has every file of the weights.
 fs::path cached_weights_folder(const ModelSource& source) {
   HubRepository repository(source.hub_repository, /*newest=*/false, source.hub_commit);
   const auto is_cached = [&repository](const std::string& file) { return repository.is_cached(file); };

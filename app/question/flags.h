@@ -121,7 +121,7 @@ struct Flags {
 // The long flags of a command, or the commands where that is none.
 std::vector<std::string> words_after(const std::string& command);
 
-// Empty after printing help. Throws InputError.
+// Returns nothing after printing help. Throws InputError.
 std::optional<Flags> parse_flags(std::vector<std::string> words);
 
 // Splits flags that were given as one text.

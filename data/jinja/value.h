@@ -83,9 +83,9 @@ class Value {
   std::string_view name() const;
   // As if nothing in it were shared.
   size_t weight_bytes() const { return weight_bytes_; }
-  // Of a dict or a namespace; null where it has no such key.
+  // Looks a key up in a dict or a namespace, and returns null where it is missing.
   const Value* find(std::string_view key) const;
-  // Of a namespace, the only kind that changes.
+  // Sets a key of a namespace, which is the only kind of value that can change.
   void assign(const std::string& key, Value value) const;
 
   [[noreturn]] void reject(std::string_view wanted) const;

@@ -31,7 +31,7 @@ class BytePairModel {
   void encode(std::string_view word, std::vector<TokenId>& ids) const;
   // -1 where there is none.
   TokenId id_of(std::string_view spelling) const;
-  // Empty where there is none.
+  // Returns an empty text for an id that has no spelling.
   std::string_view spelling_of(TokenId id) const;
   // The byte that an id stands for under byte fallback, or -1.
   int fallback_byte_of(TokenId id) const;
@@ -55,7 +55,8 @@ class BytePairModel {
   std::unordered_map<std::string, TokenId, TextHash, std::equal_to<>> vocabulary_;
   std::vector<std::string_view> spellings_;  // by id
   std::unordered_map<uint64_t, Merge> merges_;
-  // By id, set once the merges were seen to make this token of its own spelling. Most words then take one look-up.
+  // A token's flag is set once the merges were seen to turn its spelling into that token. Most words then take one
+  // look-up.
   mutable std::vector<std::atomic<bool>> merges_into_itself_;
   std::array<TokenId, 256> fallback_ids_{};  // -1 for a byte that has none
   TokenId unknown_id_ = -1;                  // without one, unknown letters are dropped

@@ -29,7 +29,7 @@ class Tokenizer {
     std::vector<size_t> marks;  // for each marked byte, how many tokens end at or before it
   };
 
-  // Of valid UTF-8, without the special tokens that start or end a sample. The marks must be in order.
+  // Encodes valid UTF-8, and adds no token to start or end a sample. The marks must be in order.
   Encoding encode(std::string_view text, std::span<const size_t> marked_bytes = {}) const;
   // The token's bytes, which need not be whole letters.
   std::string decode(TokenId id) const;

@@ -20,7 +20,7 @@ constexpr std::string_view kOtherCallees =
 constexpr std::string_view kDataChanges =
     ".map .filter .select .train_test_split .apply_chat_template tokenizer tokenizer.encode CompletionOnlyLM "
     "concatenate_datasets interleave_datasets";
-// Of TrainingArguments, those that are asked for where the script sets options that cannot be named.
+// The user is asked for these TrainingArguments where the script sets options whose names cannot be read.
 constexpr std::string_view kMemoryCriticalOptions =
     "per_device_train_batch_size gradient_accumulation_steps bf16 gradient_checkpointing deepspeed";
 
@@ -71,7 +71,7 @@ class ScriptReader {
     return fact_at(document_, Syntax::python, spelling, std::move(value), span, entry);
   }
 
-  // Of something that a call does, which no edit of one value could change.
+  // Records something that a call does, which no edit of one value could change.
   Fact effect_of(const Call& call, std::string value, Truth happens = Truth::yes) const {
     Fact fact = fact_at(document_, Syntax::prose, call.callee, std::move(value), {}, {call.begin, call.inside.end});
     fact.is_conditional = happens == Truth::maybe;

@@ -9,7 +9,7 @@ namespace headroom::setup {
 // `job` may have no model.
 bool change_strategy(Editor& editor, const Job& job, const Strategy& before, const Strategy& after);
 bool change_processes(Editor& editor, int64_t processes, int64_t nodes);
-// For the findings whose fix is no flag of ours.
+// Edits the files for a finding whose fix is not one of our flags.
 bool fix_finding(Editor& editor, const Finding& finding);
 
 }  // namespace headroom::setup

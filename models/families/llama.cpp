@@ -37,7 +37,7 @@ int64_t read_window_tokens(const JsonFields& config) {
   return config.integer_or("sliding_window", config.is_null("sliding_window") ? 0 : 4096, 1, kMostPositions);
 }
 
-// By layer. `is_windowed` decides, unless the config lists the layers' types.
+// Returns each layer's attention window. `is_windowed` decides, unless the config lists the layers' types.
 std::vector<int64_t> read_layer_windows(const JsonFields& config, const std::function<bool(int64_t)>& is_windowed) {
   const int64_t layers = read_layer_count(config);
   const auto types = config.has("layer_types") ? config.texts("layer_types") : std::vector<std::string>();

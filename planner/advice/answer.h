@@ -41,7 +41,7 @@ struct Answer {
   std::vector<std::string> assumptions;
   std::optional<Largest> largest;
   CriticalPath waits;
-  // Of a search that found a plan.
+  // Only a search that found a plan fills these in.
   std::optional<Change> too_large;
   std::vector<Change> roomier;
   std::optional<WholeJob> whole_job;

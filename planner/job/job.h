@@ -99,7 +99,7 @@ std::vector<std::string> names_in(const Offload& offload);
 std::string name_of(const Offload& offload);
 Offload parse_offload(std::string_view list, std::string_view origin);
 
-// Of each kind, how many layers' worth leaves the GPU. With all layers go the embedding and the head.
+// How many layers have each kind of state offloaded. Where all layers do, the embedding and the head do too.
 struct OffloadedLayers {
   int64_t optimizer = 0;
   int64_t params = 0;

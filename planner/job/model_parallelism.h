@@ -9,7 +9,7 @@
 
 namespace headroom {
 
-// Empty where the choices' degrees can run; otherwise the flag at fault, and why.
+// Names the flag at fault and the cause, or returns an empty text where the chosen --tp and --pp can run.
 std::string why_not_parallel(const Job& job, const Choices& choices);
 
 // Accumulation and shard groups count on a known number of data ranks. On our stack, so do a sharding and a

@@ -9,7 +9,7 @@ namespace headroom {
 // The cpu's attention takes this many queries at a time, and works on whole tiles of 64 keys.
 inline constexpr int64_t kCpuAttentionRows = 48;
 int64_t cpu_attention_padded_tokens(int64_t tokens);
-// Of one thread, in fp32.
+// Returns the fp32 elements that each thread needs.
 int64_t cpu_attention_scratch_elements(int64_t tokens, int64_t head_width, bool is_backward);
 
 OperatorRule attention_rule(const Operator& op, const RuleContext& context);

@@ -172,15 +172,15 @@ struct Cost {
   double memory_bytes = 0;  // through the memory of the lane's own processor
   double link_bytes = 0;    // the size of a copy, or the whole buffer of a collective
   double launches = 0;
-  // Of an operator that works with its tensor group: how many collectives of `link_bytes`, and whether they sum.
+  // An operator that works with its tensor group makes this many collectives of `link_bytes`, which may be sums.
   double exchanges = 0;
   bool exchanges_sum = false;
   bool is_16_bit = false;
-  // Of a step that stands for many kernels: those that run apart from its `flops`.
+  // A step that stands for many kernels counts here those that are not part of its `flops`.
   double fp32_flops = 0;
   double pointwise_bytes = 0;
   double attention_flops = 0;  // in a fused kernel, and not among `flops`
-  // Of a step that Python issues: how long that takes, and whether Python then waits for it to end.
+  // Python takes this long to issue the step, and may then wait for it to end.
   double interpreter_seconds = 0;
   bool blocks_interpreter = false;
   bool is_in_turns = false;  // a copy that stands for each rank's, one after another

@@ -39,7 +39,7 @@ std::vector<Value> fixed_or(const std::optional<Value>& fixed, const std::vector
   return options;
 }
 
-// For each number of accumulation steps, the smallest micro-batch that needs no more; smallest first.
+// Returns, in rising order, the smallest micro-batch for each number of accumulation steps.
 std::vector<int64_t> micro_batch_options(const Job& job, const Degrees& degrees);
 
 // Doubles and then bisects. The result holds and the next value does not, or it is `least - 1`. Allocator replay is not

@@ -28,7 +28,7 @@ struct GpuMemory {
   int64_t workspace_bytes() const;
 };
 
-// Of the fullest node.
+// The RAM of the fullest node.
 struct HostMemory {
   int64_t peak_bytes = 0;
   Phase peak_phase{};

@@ -10,7 +10,7 @@ class MemoryObserver {
   virtual ~MemoryObserver() = default;
 
   virtual void begin_step(const Program& program, StepId step) = 0;
-  // Of buffers on the device. A step's scratch is no buffer.
+  // These report buffers on the device. A step's scratch is no buffer.
   virtual void made(BufferId buffer) = 0;
   virtual void freed(BufferId buffer) = 0;
   // Wherever a peak could fall, and at the end of each step.

@@ -6,10 +6,10 @@
 
 namespace headroom {
 
-// Of a step on the compute lane, and never more than `seconds_of_step` gives it.
+// Returns the time of a step on the compute lane, which is never more than `seconds_of_step` gives it.
 double compute_seconds(const Cost& cost, const Cluster& cluster);
 
-// Of a step on any lane.
+// Returns the time of a step on any lane.
 double seconds_of_step(const Step& step, const Mesh& mesh, const Cluster& cluster);
 
 // The part of that in which it exchanges data with other ranks.

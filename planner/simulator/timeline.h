@@ -19,7 +19,7 @@ struct Span {
 std::vector<Span> simulate_timeline(const Schedule& schedule, size_t stage, const Program RankSchedule::* program,
                                     const Cluster& cluster, int64_t most_repeats);
 
-// Of one update, on the slowest rank.
+// Returns the time of one update on the slowest rank.
 double simulate_step_seconds(const Schedule& schedule, const Cluster& cluster);
 
 // What an update waits on. The parts add up to `simulate_step_seconds`.

@@ -53,7 +53,7 @@ struct Checkpoint {
 // Reads only manifests. The ranks name the damaged ones, when they look for one to restore.
 std::optional<Checkpoint> newest_readable(const fs::path& checkpoints);
 
-// Empty where the file is as it was written.
+// Returns an empty text if the file is as it was written.
 std::string damage_to(const fs::path& checkpoint, const StateFile& file);
 // Out of the list, but not deleted.
 void set_aside(const fs::path& checkpoint);
@@ -66,7 +66,7 @@ std::vector<StateFile> add_companions(const fs::path& folder, const fs::path& co
 // the one with the best evaluation.
 fs::path publish_checkpoint(const fs::path& folder, const Manifest& manifest, int64_t kept);
 
-// Of one checkpoint's tensors, on the native stack.
+// Returns the size of one checkpoint's tensors on the native stack.
 int64_t checkpoint_bytes(const Job& job, const Strategy& strategy);
 
 }  // namespace headroom

@@ -21,8 +21,8 @@ Manifest record_of_finished_run(const fs::path& folder);
 // Returns an empty text if the weights are as the run wrote them.
 std::string damage_to_finished_run(const fs::path& folder);
 
-// For a run's folder, its checkpoints/ or one checkpoint. It takes the newest that is whole, and names any newer one on
-// standard error. Empty for a folder that no run of ours wrote.
+// `folder` is a run's, its checkpoints/ or one checkpoint. This takes the newest that is whole, and names any newer one
+// on standard error. It returns nothing for a folder that no run of ours wrote.
 std::optional<TrainedState> find_trained_state(const fs::path& folder);
 
 }  // namespace headroom

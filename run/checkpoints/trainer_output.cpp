@@ -17,7 +17,7 @@ namespace {
 
 using Kind = TrainerOutput::Kind;
 
-// By the number after the prefix, highest first.
+// Sorts them by the number after the prefix, highest first.
 std::vector<fs::path> numbered_folders(const fs::path& folder, std::string_view prefix) {
   std::vector<fs::path> found;
   for (const fs::path& entry : fs::directory_iterator(folder)) {

@@ -23,7 +23,7 @@ class Launcher {
   Launcher& operator=(const Launcher&) = delete;
   virtual ~Launcher() = default;
 
-  // Empty where the flags decide it.
+  // Returns nothing where the flags decide the number of ranks and nodes.
   virtual std::optional<Shape> shape() const { return std::nullopt; }
   // Rank 0 owns the output folder.
   virtual bool is_rank_zero() const { return true; }

@@ -18,7 +18,7 @@
 namespace headroom {
 namespace {
 
-// For packing and for cutting text, where no length is given. LLaMA was pre-trained at this one.
+// Without --seq-len, samples are packed and text is cut to this length, at which LLaMA was pre-trained.
 constexpr int64_t kUsualSeqLen = 2048;
 
 int64_t longest_of(const TokenFileWriter& writer) {

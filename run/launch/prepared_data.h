@@ -50,7 +50,7 @@ class PreparedData {
   // Accounts for every record. docs/data.md has the keys.
   OrderedJson counts_to_json() const;
   int64_t unix_time() const { return unix_time_; }
-  // Empty where the data needed no tokenizer.
+  // Returns an empty path where the data needed no tokenizer.
   fs::path tokenizer_folder() const;
 
   // The first training sample with its targets marked, as whole lines.

@@ -17,7 +17,8 @@ struct RankEnvironment {
   bool is_on_loopback = false;
 };
 
-// Empty where this process is the whole job, and starts its own ranks. Throws InputError for a variable that is amiss.
+// Returns nothing where this process is the whole job, and starts its own ranks. Throws InputError for a variable that
+// is amiss.
 std::optional<RankEnvironment> read_rank_environment();
 
 // "gpu01" for "gpu[01-04,07],big1".

@@ -37,7 +37,7 @@ class Collectives {
   virtual void send_and_receive(const at::Tensor& sent, const at::Tensor& received, int peer) = 0;
 };
 
-// For a rank with no others to meet: a job on one device, or the dry device. It takes no memory, as NCCL would.
+// This serves a rank with no others to meet, on one device or on the dry device. It takes no memory, as NCCL would.
 std::unique_ptr<Collectives> make_lone_rank();
 
 // The same memory, without a claim on it. c10d may keep a tensor a while after its work is done, and so put off its

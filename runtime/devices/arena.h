@@ -11,7 +11,7 @@ namespace headroom {
 // This keeps its pages, in huge ones where the system has them, and places blocks as the planner predicts.
 class Arena {
  public:
-  // Empty where the system will not lend the addresses, as under `ulimit -v`.
+  // Returns nothing where the system will not lend the addresses, as under `ulimit -v`.
   std::optional<Allocation> allocate(int64_t bytes, Stream stream);
   void free(const Allocation& allocation) { places_.free(allocation); }
   void* address_of(const Allocation& allocation) const {

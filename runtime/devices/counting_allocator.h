@@ -16,7 +16,7 @@ class CountingAllocator final : public c10::Allocator {
  public:
   enum class Pool : uint8_t { device, host };
 
-  // For the CPU, or for Meta, where no memory is taken. It lives as long as the process.
+  // `type` is CPU, or Meta, for which no memory is taken. It lives as long as the process.
   static CountingAllocator& install(c10::DeviceType type, int64_t limit_bytes, bool poisons);
 
   // Returns the pool that this thread used until now.

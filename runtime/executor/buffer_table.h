@@ -30,7 +30,7 @@ class BufferTable {
   // Undefined, or empty, where the step has no buffer in that role.
   at::Tensor tensor(const Step& step, Role role) const;
   Tensors tensors(const Step& step, Role role) const;
-  // For a parameter group, a flat view of each parameter's rows, padding included; else the buffer itself.
+  // Returns a flat view of each parameter's rows in a group's buffer, padding included. Any other buffer is one part.
   Tensors parts(const Step& step, Role role) const;
   // One parameter in its own shape. The roles of adapters are of the block's adapter group.
   at::Tensor parameter(const Step& step, Role role, size_t index) const;

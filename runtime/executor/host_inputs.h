@@ -12,7 +12,7 @@ namespace headroom {
 // In the order of BatchLayout.
 void write_batch(const MicroBatch& batch, std::span<std::byte> into);
 
-// For each position, a head's cosines and then its sines.
+// Writes a head's cosines and then its sines for each position.
 void write_rope_rows(const Rope& rope, int64_t first_position, std::span<float> into);
 
 }  // namespace headroom

@@ -15,7 +15,7 @@ struct UpdateSettings {
 
 void add_squared_gradients(const Step& step, const BufferTable& buffers);
 
-// For `average_rows`, `scale_gradients` and `update`. The norm is of the gradients without their loss scale; 0 does not
+// Runs the steps `average_rows`, `scale_gradients` and `update`. The norm is without the loss scale, and 0 does not
 // clip.
 void run_optimizer(Optimizer optimizer, const Step& step, const BufferTable& buffers, const UpdateSettings& settings,
                    double gradient_norm);

@@ -18,7 +18,7 @@ inline Tensors unless_added(const OperatorCall& call, const at::Tensor& input_gr
   return call.input_gradient.defined() ? Tensors() : Tensors{input_gradient};
 }
 
-// Of a value that has all tokens.
+// Returns this tensor rank's rows of a value that has all tokens.
 inline at::Tensor own_tokens(const OperatorCall& call, const at::Tensor& value) {
   const int64_t tokens = value.size(0) / call.context.tensor_ranks;
   return value.narrow(0, call.tensor_rank * tokens, tokens);

@@ -7,7 +7,7 @@ namespace headroom::report {
 
 struct Ownership {
   double power_cost_per_hour = 0;
-  // Of an hour's training: the price spread over the hours that it will train, and the power. Empty without a price.
+  // An hour's training costs its share of the purchase price, and the power. This is empty without a price.
   std::optional<double> cost_per_hour;
   std::optional<double> rent_per_hour;  // of as many of the same GPUs
   // The hours of training after which the rent saved equals the price. Empty where that never comes, or is not known.

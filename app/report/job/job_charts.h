@@ -9,10 +9,10 @@ namespace headroom::report {
 
 // Memory over an update, and the lanes over the same time.
 std::vector<Figure> update_charts(const Answer& answer, const JobHistory& history);
-// For a job whose peak falls outside its updates.
+// Charts the peak of a job in which it falls outside the updates.
 Figure peak_chart(const Answer& answer, const JobHistory& history);
 
-// By update. Neither has a point that is not finite.
+// The training and held-out losses at each update, without those that are not finite.
 struct Losses {
   std::vector<Point> training;
   std::vector<Point> evaluation;

@@ -158,7 +158,7 @@ Span PythonValues::resolved(Span span) {
   return value->begin == span.begin ? span : resolved(*value);
 }
 
-// Of a resolved span, in which a bare name can only be a parameter of the entry point.
+// The span has been resolved, so a bare name in it can only be a parameter of the entry point.
 std::string PythonValues::option_name(Span span) const {
   const std::string_view code = source_.code(span);
   if (!is_dotted_name(code) || is_among(code, "True False None") || code.starts_with("torch.")) return "";

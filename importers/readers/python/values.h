@@ -14,7 +14,8 @@ class PythonValues {
     std::string name;
     Span fallback;  // empty where it has none
   };
-  // Of argparse, of dataclasses, and of a function that fire or typer runs.
+  // Returns the options that the script declares with argparse, in dataclasses, or in a function that fire or typer
+  // runs.
   const std::vector<Option>& options() const { return options_; }
 
   // A number, string, boolean, torch dtype, or a list of them with commas between. None is "".

@@ -59,7 +59,7 @@ class Scanner {
 };
 
 bool is_blank(char letter);
-// Of NAME in NAME=value or NAME+=value; 0 in any other word.
+// Returns the length of NAME in NAME=value or NAME+=value, and 0 for any other word.
 size_t assigned_name_length(const Text& text);
 
 }  // namespace headroom::setup

@@ -38,7 +38,7 @@ Tensor softmax(const Tensor& x, DType dtype);
 Tensor layer_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, int64_t rows);
 Tensor cross_entropy(const Tensor& logits, int64_t classes);
 
-// Of [tokens, in] and [in, out]. Each of the backward pass's two costs the same.
+// The product of [tokens, in] and [in, out]. Each of the backward pass's two products costs the same.
 Product linear_product(const Engine& engine, int64_t tokens, int64_t in_width, int64_t out_width, DType dtype);
 // `inner` is the length of the sums.
 Tensor matmul(const Tensor& left, const Tensor& right, int64_t elements, int64_t inner);

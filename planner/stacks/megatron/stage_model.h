@@ -35,7 +35,7 @@ class StageModel {
   std::deque<Weight>& weights() { return weights_; }
   // Norms and biases, whose gradients are too small to follow one by one.
   int64_t vector_elements() const { return vector_elements_; }
-  // Of what passes between two stages.
+  // Returns the size of the activation that passes between two stages.
   int64_t boundary_elements() const;
 
   // Returns the loss on the last stage.

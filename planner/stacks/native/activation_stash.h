@@ -23,7 +23,7 @@ class ActivationStash {
 
  private:
   void add_transfer(ProgramBuilder& program, size_t block, BufferId source, BufferId target) const;
-  // Of the last block before `end` that uses the slot.
+  // Uploads the activations of the last block before `end` that uses the slot.
   void add_upload(ProgramBuilder& program, BufferId slot, size_t end) const;
 
   std::vector<int64_t> kept_bytes_;

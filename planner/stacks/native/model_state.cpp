@@ -122,8 +122,8 @@ bool ModelState::has_work_after_last_micro_batch() const {
   });
 }
 
-// Of the parameters that every rank of a tensor group holds whole. They are small, and the group's other collectives
-// are on the compute lane too.
+// This is for the parameters that every rank of a tensor group holds whole. They are small, and the group's other
+// collectives are on the compute lane too.
 void ModelState::add_tensor_sum(ProgramBuilder& program, size_t group) const {
   Cost cost;
   for (const Parameter& parameter : schedule_.model->groups[group].parameters) {

@@ -8,7 +8,7 @@ namespace headroom {
 
 // The job's model with any adapters, as one rank of a tensor group has it.
 std::shared_ptr<const Model> native_model(const Job& job, const Strategy& strategy);
-// That model, the mesh and the placements, and no stages yet.
+// Returns a schedule that has the model, the mesh and the placements, but no stages yet.
 Schedule empty_native_schedule(const Job& job, const Strategy& strategy, std::shared_ptr<const Model> model);
 
 Schedule lower_native(const Job& job, const Strategy& strategy);

@@ -27,7 +27,7 @@ class Slots {
 
   // Call from the last block to the first. Buffers that differ in more than their size never share a slot.
   BufferId take_turn(BlockRole role, const Buffer& wanted);
-  // For a use that overlaps nothing.
+  // A use that overlaps no other can always take the first slot.
   BufferId take_first(const Buffer& wanted) { return take(0, wanted); }
 
  private:

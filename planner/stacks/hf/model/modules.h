@@ -18,7 +18,7 @@ struct Pass {
   std::vector<Tensor>* key_value_cache = nullptr;
 
   int64_t tokens() const { return samples * process.job.workload.seq_len; }
-  // Empty for a null weight.
+  // Returns an empty tensor for a null weight.
   Tensor use(Weight* weight) const;
 
   // Runs a module's forward function between the wrapper's hooks.

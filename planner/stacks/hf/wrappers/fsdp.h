@@ -47,7 +47,7 @@ class Fsdp : public Wrapper {
 
   DType shard_dtype(const Weight& weight) const;
   Tensor make_shard(int64_t elements, DType dtype) const;
-  // Empty unless the shard has to be brought over or cast first.
+  // Returns an empty tensor unless the shard has to be brought over or cast first.
   Tensor make_gather_input(const Unit& unit);
   StepId start_all_gather(const Unit& unit);
 

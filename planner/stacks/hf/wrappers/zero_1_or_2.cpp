@@ -222,7 +222,7 @@ class Zero1Or2 final : public Wrapper {
     if (is_last_) take_norm(owned);
   }
 
-  // Of a copy in fp64.
+  // DeepSpeed takes the norm of a copy in fp64.
   void take_norm(int64_t elements) { engine_.computed(8 * elements, DType::byte); }
 
   const Process& process_;

@@ -18,12 +18,13 @@ struct PlacedBytes {
 
 using PassSeconds = EnumMap<OutlinePass, double>;
 
-// Of an update's micro-batches: the first passes through every stage, and the others follow at the slowest's pace.
+// Returns the time of an update's micro-batches. The first passes through every stage, and the others follow at the
+// slowest's pace.
 double pipelined_seconds(std::span<const double> seconds_by_stage, int64_t micro_batches);
 
 // What one ComputeChoice takes, however model state is spread. `empty` is from empty_native_schedule.
 struct PassBounds {
-  // By activation level.
+  // Each list has an entry for each activation level.
   struct Stage {
     std::vector<PlacedBytes> bytes;  // at the peak
     std::vector<int64_t> least_device_bytes_so_far;
@@ -36,7 +37,7 @@ struct PassBounds {
 
   std::vector<PassSeconds> seconds_by_block;
   std::vector<Stage> stages;
-  // By activation level.
+  // Each list has an entry for each activation level.
   std::vector<double> compute_seconds;  // of an update
   std::vector<double> bubble_seconds;   // the part of that in which the first stage is idle
   std::vector<double> stash_seconds;    // that stage's activations take this long to reach the host

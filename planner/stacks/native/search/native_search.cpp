@@ -98,7 +98,7 @@ class NativeSearch::Run final : public Frontier {
                        grad_accum(point));
   }
 
-  // Of `point`, or a bound on it where `timed` has a faster ComputeChoice.
+  // Returns the time of `point`, or a bound on it where `timed` has a faster ComputeChoice.
   double outlined_seconds(const Point& timed, const Point& point) {
     const size_t level = point.activation_level;
     const auto [known, is_new] = search_.outlined_seconds_.try_emplace(timed);

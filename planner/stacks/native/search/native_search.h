@@ -43,7 +43,7 @@ class NativeSearch {
   const Schedule& empty_schedule(size_t sharding_choice);
   const std::vector<StateBytes>& state_bytes(size_t sharding_choice, size_t state_level);  // by stage
   const Outline& outline(size_t sharding_choice, size_t state_level);
-  // Of a rank of the first stage, with what it takes whatever the plan.
+  // Returns the least memory of a rank of the first stage, which includes what every plan takes.
   PlacedBytes least_bytes(const Point& point);
 
   const Job& job_;
@@ -52,7 +52,8 @@ class NativeSearch {
   std::shared_ptr<const Model> model_;
   std::vector<BlockRange> stages_;
   std::vector<PassBounds> passes_;
-  // By ComputeChoice: the fastest of the same micro-batch that is faster in every pass, or else itself.
+  // For each ComputeChoice, this has the fastest one of the same micro-batch that beats it in every pass, or else
+  // itself.
   std::vector<size_t> faster_siblings_;
   std::map<Point, double> outlined_seconds_;
   std::map<int64_t, Schedule> empty_by_shards_;
