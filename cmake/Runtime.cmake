@@ -1,6 +1,6 @@
 # headroom-runtime, on the targets headroom_run and headroom_app and the LibTorch in HEADROOM_TORCH_ROOT.
 include(cmake/LibTorch.cmake)
-add_layer(runtime EXCLUDE "^runtime/(cuda/|devices/no_cuda_device)" BATCHES executor kernels/cpu lanes operators USES run
+add_layer(runtime EXCLUDE "^runtime/(cuda/|devices/no_cuda_device)" BATCHES executor kernels/cpu kernels/cuda lanes operators USES run
   PUBLIC libtorch Threads::Threads)
 # By flag rather than by path, so that our kernels share the OpenMP library that LibTorch brings.
 target_compile_options(headroom_runtime PRIVATE -fopenmp)
