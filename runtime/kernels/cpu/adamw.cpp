@@ -3,30 +3,8 @@
 namespace headroom::cpu {
 namespace {
 
-// As PyTorch has it, with the bias corrections folded into constants.
-struct Factors {
-  explicit Factors(const AdamW& settings)
-      : gradient(static_cast<float>(1 / settings.gradient_divisor)),
-        decay(static_cast<float>(1 - (settings.lr * settings.weight_decay))),
-        first_share(static_cast<float>(1 - settings.beta1)),
-        second_share(static_cast<float>(1 - settings.beta2)),
-        second_kept(static_cast<float>(settings.beta2)),
-        step(static_cast<float>(settings.lr / (1 - std::pow(settings.beta1, settings.step)))),
-        root(static_cast<float>(1 / std::sqrt(1 - std::pow(settings.beta2, settings.step)))),
-        epsilon(static_cast<float>(settings.epsilon)) {}
-
-  float gradient;
-  float decay;
-  float first_share;
-  float second_share;
-  float second_kept;
-  float step;
-  float root;
-  float epsilon;
-};
-
 template <typename Gradient, typename Weight>
-void update_range(const Factors factors, const AdamWBuffers buffers, int64_t first, int64_t end) {
+void update_range(const AdamWFactors factors, const AdamWBuffers buffers, int64_t first, int64_t end) {
 #pragma omp simd
   for (int64_t index = first; index < end; ++index) {
     const float gradient = widen(buffers.gradients.as<Gradient>()[index]) * factors.gradient;
@@ -45,8 +23,19 @@ void update_range(const Factors factors, const AdamWBuffers buffers, int64_t fir
 
 }  // namespace
 
+AdamWFactors factors_of(const AdamW& settings) {
+  return {.gradient = static_cast<float>(1 / settings.gradient_divisor),
+          .decay = static_cast<float>(1 - (settings.lr * settings.weight_decay)),
+          .first_share = static_cast<float>(1 - settings.beta1),
+          .second_share = static_cast<float>(1 - settings.beta2),
+          .second_kept = static_cast<float>(settings.beta2),
+          .step = static_cast<float>(settings.lr / (1 - std::pow(settings.beta1, settings.step))),
+          .root = static_cast<float>(1 / std::sqrt(1 - std::pow(settings.beta2, settings.step))),
+          .epsilon = static_cast<float>(settings.epsilon)};
+}
+
 void adamw(const AdamW& settings, const AdamWBuffers& buffers) {
-  const Factors factors(settings);
+  const AdamWFactors factors = factors_of(settings);
   with_type(buffers.gradients.dtype, [&]<typename Gradient>(Gradient /*zero*/) {
     with_type(buffers.weights.dtype, [&]<typename Weight>(Weight /*zero*/) {
       for_each_range(buffers.count, 4 * kPieceElements,

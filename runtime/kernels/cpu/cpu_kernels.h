@@ -5,14 +5,17 @@
 #include <span>
 
 #include "models/model.h"
+#include "runtime/kernels/adamw_factors.h"
 
 namespace headroom::cpu {
 
 // With `libtorch`, the cpu device makes the calls that cuda does wherever they run on a CPU, so that tests reach them.
-enum class Level : uint8_t { libtorch, portable, avx2, avx512 };
-constexpr auto names_of(Level /*tag*/) { return spellings("libtorch", "portable", "avx2", "avx512"); }
+// With `cuda`, it runs the source of our CUDA kernels, and its own best where there is none.
+enum class Level : uint8_t { libtorch, portable, avx2, avx512, cuda };
+constexpr auto names_of(Level /*tag*/) { return spellings("libtorch", "portable", "avx2", "avx512", "cuda"); }
 // The processor's highest, or HEADROOM_CPU_KERNELS where that is lower.
 Level level();
+bool runs_cuda_source();
 
 // Null where there are none.
 struct Values {
@@ -88,6 +91,7 @@ struct AdamW {
   double gradient_divisor = 1;  // the loss's scale, and clipping
   int64_t step = 1;
 };
+AdamWFactors factors_of(const AdamW& settings);
 struct AdamWBuffers {
   int64_t count = 0;
   float* master = nullptr;

@@ -17,14 +17,20 @@ Level highest_level() {
   return Level::portable;
 }
 
+Level asked_level() {
+  constexpr const char* kVariable = "HEADROOM_CPU_KERNELS";
+  static const auto asked = parse_name<Level>(environment_variable(kVariable).value_or("avx512"), kVariable);
+  return asked;
+}
+
 }  // namespace
 
 Level level() {
-  constexpr const char* kVariable = "HEADROOM_CPU_KERNELS";
-  static const Level chosen =
-      std::min(highest_level(), parse_name<Level>(environment_variable(kVariable).value_or("avx512"), kVariable));
+  static const Level chosen = std::min(highest_level(), asked_level());
   return chosen;
 }
+
+bool runs_cuda_source() { return asked_level() == Level::cuda; }
 
 int threads() { return omp_get_max_threads(); }
 
