@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "runtime/executor/stochastic_rounding.h"
-#include "runtime/operators/cpu_values.h"
+#include "runtime/operators/cuda_kernels.h"
 #include "support/random.h"
 
 namespace headroom {
@@ -18,6 +18,10 @@ constexpr double kAdafactorEpsilon = 1e-30;
 constexpr double kAdafactorDecayRate = -0.8;
 
 void add_squares(const at::Tensor& sum, const at::Tensor& values) {
+  if (cuda::takes(values)) {
+    sum.add_(cuda::run_square_sums(values).sum());
+    return;
+  }
   if (takes_own_kernels(values)) {
     sum.add_(cpu::sum_of_squares({floats_of(values), static_cast<size_t>(values.numel())}));
     return;
@@ -132,8 +136,10 @@ class Update {
                             divisor_,
                             settings_.step};
       in_fp32(index, {weights_[index], first_[index], second_[index]}, [&](const Tensors& piece) {
+        const at::Tensor narrowed = narrowed_.empty() ? at::Tensor() : narrowed_[index];
+        if (cuda::takes(piece[0])) return cuda::run_adamw(cpu::factors_of(rule), piece, narrowed);
         cpu::adamw(rule, {piece[0].numel(), floats_of(piece[0]), floats_of(piece[1]), floats_of(piece[2]),
-                          values_of(piece[3]), values_of(narrowed_.empty() ? at::Tensor() : narrowed_[index])});
+                          values_of(piece[3]), values_of(narrowed)});
       });
     }
   }

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "runtime/operators/cuda_kernels.h"
 #include "runtime/operators/kernels.h"
 #include "support/random.h"
 
@@ -44,6 +45,7 @@ void draw_own_part(const OperatorCall& call, size_t sample, const at::Tensor& ma
 }  // namespace
 
 Tensors activation_forward(const OperatorCall& call) {
+  if (cuda::takes(call.inputs.front())) return cuda::run_activation_forward(call);
   if (is_swiglu_on_cpu(call)) {
     const at::Tensor gated = new_like(call.inputs[0]);
     cpu::swiglu_forward(gated.numel(), values_of(call.inputs[0]), values_of(call.inputs[1]), values_of(gated));
@@ -55,6 +57,7 @@ Tensors activation_forward(const OperatorCall& call) {
 }
 
 Tensors activation_backward(const OperatorCall& call) {
+  if (cuda::takes(call.inputs.front())) return cuda::run_activation_backward(call);
   const Activation function = call.op.activation;
   const at::Tensor& input = call.inputs[0];
   const at::Tensor& gradient = call.output_gradients.front();

@@ -3,6 +3,7 @@
 #include <ATen/ops/index_select.h>
 #include <ATen/ops/mul.h>
 
+#include "runtime/operators/cuda_kernels.h"
 #include "runtime/operators/kernels.h"
 
 namespace headroom {
@@ -21,6 +22,7 @@ OwnRows rows_to_look_up(const OperatorCall& call, const at::Tensor& table) {
 
 // Pairs column i of a head with column i + width / 2, as transformers does. The table's rows are cosines, then sines.
 at::Tensor rotate(const OperatorCall& call, const at::Tensor& value, int direction) {
+  if (cuda::takes(value)) return cuda::run_rope(call, value, direction);
   const int64_t width = call.op.slice_width;
   const auto halves = [width](const at::Tensor& tensor) {
     return tensor.view({tensor.size(0), -1, width}).chunk(2, 2);

@@ -8,6 +8,7 @@
 
 #include <algorithm>
 
+#include "runtime/operators/cuda_kernels.h"
 #include "runtime/operators/kernels.h"
 
 namespace headroom {
@@ -18,8 +19,12 @@ void add_cross_entropy(const at::Tensor& loss_sum, const at::Tensor& logits, con
                        const at::Tensor& weights, const at::Tensor& vectors) {
   at::Tensor totals = vectors[0];
   if (takes_own_kernels(logits)) {
-    cpu::cross_entropy({logits.size(0), logits.size(1)}, floats_of(logits), labels.data_ptr<int64_t>(),
-                       floats_of(weights), floats_of(totals));
+    if (cuda::takes(logits)) {
+      cuda::run_cross_entropy(logits, labels, weights, totals);
+    } else {
+      cpu::cross_entropy({logits.size(0), logits.size(1)}, floats_of(logits), labels.data_ptr<int64_t>(),
+                         floats_of(weights), floats_of(totals));
+    }
     loss_sum.add_(totals.sum());
     return;
   }

@@ -6,6 +6,7 @@
 #include <ATen/ops/native_layer_norm_backward.h>
 #include <ATen/ops/stack.h>
 
+#include "runtime/operators/cuda_kernels.h"
 #include "runtime/operators/kernels.h"
 
 namespace headroom {
@@ -32,6 +33,7 @@ cpu::Norm norm_on_cpu(const OperatorCall& call, const at::Tensor& statistics) {
 }  // namespace
 
 Tensors norm_forward(const OperatorCall& call) {
+  if (cuda::takes(call.inputs.front())) return cuda::run_norm_forward(call);
   const at::Tensor& input = call.inputs.front();
   const at::Tensor slices = slices_of(call, input);
   const int64_t width = call.op.slice_width;
@@ -51,6 +53,7 @@ Tensors norm_forward(const OperatorCall& call) {
 }
 
 Tensors norm_backward(const OperatorCall& call) {
+  if (cuda::takes(call.inputs.front())) return cuda::run_norm_backward(call);
   const at::Tensor& input = call.inputs.front();
   const at::Tensor gradient = slices_of(call, call.output_gradients.front());
   const bool adds = call.input_gradient.defined();

@@ -50,7 +50,7 @@ def test_logits_and_gradients_match_transformers(family, attention, tmp_path):
 WIDER_THAN_A_TILE = FAMILIES["llama-1"] | {"vocab_size": 2100, "intermediate_size": 1100, "num_hidden_layers": 1}
 
 
-@pytest.mark.parametrize("level", ["libtorch", "portable", "avx2", "avx512"])
+@pytest.mark.parametrize("level", ["libtorch", "portable", "avx2", "avx512", "cuda"])
 @pytest.mark.parametrize(
     "config",
     [

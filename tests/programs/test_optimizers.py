@@ -122,7 +122,7 @@ def test_lora_in_bf16_tracks_fp32(small, tmp_path):
         assert error < pytorch.BF16_ALLOWANCE * worst_errors(theirs, expected)[name], name
 
 
-@pytest.mark.parametrize("level", ["libtorch", "portable", "avx2"])
+@pytest.mark.parametrize("level", ["libtorch", "portable", "avx2", "cuda"])
 def test_adamw_matches_at_each_level_of_kernels_and_its_cast_changes_no_bit(level, small, tmp_path):
     env = {"HEADROOM_CPU_KERNELS": level}
     actual = pytorch.train_with_headroom(small.model, small.data, tmp_path / "fp32", Recipe().flags(), env)
