@@ -24,7 +24,9 @@ void launch_in_type_of(const at::Tensor& like, const MakeKernel& make_kernel) {
     launch_on_host(make_kernel(Kernel<Value>(), elements_of));
   };
   const DType dtype = values_of(like).dtype;
-  dtype == DType::fp32 ? launch(0.0F) : (dtype == DType::bf16 ? launch(Bf16()) : launch(Fp16()));
+  if (dtype == DType::fp32) launch(0.0F);
+  if (dtype == DType::bf16) launch(Bf16());
+  if (dtype == DType::fp16) launch(Fp16());
 }
 
 Gate gate_of(const Operator& op) {
