@@ -92,6 +92,9 @@ def write_data(contest: Contest, path: Path) -> int:
 def run_headroom(job: Json, contest: Contest, flags: str, side: Side) -> None:
     words = ["--model", job["model"], "--data", job["data"], "--device", job["device"], "--gpus", contest.ranks]
     words += ["--seq-len", contest.seq_len, "--steps", job["steps"], "--lr", LR, "--lr-schedule", "constant"]
+    # Each update takes all of the data, as the peers' do. A dry run tells how many sequences it packs into.
+    look = answer("train", *words, *flags.split(), "--no-save", "--device", "dry", "--gpu", "h200")
+    words += ["--global-batch", look["data"]["train"]["sequences"]]
     result = answer("train", *words, "--no-save", "--output", job["folder"], *flags.split())
     metrics = read_metrics(Path(job["folder"]))
     seconds, losses = ([line[key] for line in metrics] for key in ("seconds", "loss"))
