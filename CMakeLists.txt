@@ -65,12 +65,7 @@ target_link_libraries(headroom PRIVATE headroom_app)
 
 set_source_files_properties(models/weights/safetensors.cpp PROPERTIES COMPILE_OPTIONS "${HEADROOM_VECTORISING}")
 
-if(HEADROOM_SANITIZERS)
-  # The tests spend their time in the planner. The layers above it would take longer to optimise than to run.
-  target_compile_options(headroom_planner PRIVATE -O2)
-  target_compile_options(headroom_run PRIVATE -O0)
-  target_compile_options(headroom_app PRIVATE -O0)
-else()
+if(NOT HEADROOM_SANITIZERS)
   include(cmake/Library.cmake)
   include(cmake/Install.cmake)
 endif()
