@@ -59,6 +59,7 @@ target_include_directories(headroom_support SYSTEM PRIVATE ${xxhash_INCLUDE_DIRS
 target_include_directories(headroom_planner SYSTEM PUBLIC ${boost_INCLUDE_DIRS})
 target_compile_definitions(headroom_support PUBLIC HEADROOM_VERSION="${PROJECT_VERSION}")
 embed_folder(headroom_models model_presets models/presets json)
+embed_folder(headroom_models tracer_modules models/tracing/tracer py)
 embed_folder(headroom_importers option_table_files importers/frameworks yaml)
 embed_folder(headroom_importers emitted_scripts importers/writers/scripts py)
 embed_folder(headroom_data data_scripts data/scripts py)

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "models/lowering.h"
+#include "models/tracing/traced_model.h"
 #include "support/errors.h"
 
 namespace headroom {
@@ -188,7 +189,9 @@ std::string_view head_module(const Model& model) {
 
 void check_saved_modules(const Model& model, const std::string& names) {
   if (names.empty()) return;
-  std::set<std::string_view> known = {head_module(model)};
+  const auto traced = model.trace ? tracing::savable_modules(*model.trace) : std::vector<std::string>();
+  std::set<std::string_view> known(traced.begin(), traced.end());
+  known.insert(head_module(model));
   for (const Block& block : model.blocks) {
     // Gemma 4's embeddings share a group, which is trained whole or not at all.
     if (block.role == BlockRole::embedding && model.groups[block.group].parameters.size() > 1) continue;

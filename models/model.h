@@ -17,6 +17,10 @@
 
 namespace headroom {
 
+namespace tracing {
+struct Trace;
+}
+
 enum class InitialValue : uint8_t { normal, zeros, ones, uniform };
 
 // How tensor parallelism divides a parameter. Each of the whole's equal pieces, as Q, K and V are in one matrix, is
@@ -131,13 +135,17 @@ struct ModelFacts {
   int64_t max_positions = 0;
   bool max_positions_is_hard = false;  // false for RoPE that merely was not trained further
   std::optional<DType> checkpoint_dtype;
-  std::string why_not_native;          // what the runtime lacks to train it; empty if nothing
-  bool is_approximate = false;         // an unknown decoder, described as the nearest Llama
-  int64_t undescribed_parameters = 0;  // in the checkpoint, but in no operator
+  std::string why_not_native;                   // what the runtime lacks to train it; empty if nothing
+  bool is_approximate = false;                  // an unknown decoder, described as the nearest Llama
+  int64_t undescribed_parameters = 0;           // in the checkpoint, but in no operator
+  std::string why_not_traced;                   // It is set where a trace was wanted, and could not be made.
+  std::shared_ptr<const tracing::Trace> trace;  // It is null for a model that is described here.
+  bool has_traced_towers = false;
   std::vector<TowerModule> towers;
   std::optional<Quantization> quantization;  // of the checkpoint
   std::vector<std::string> unread_keys;      // These keys of config.json may bear on shapes, and are not understood.
 
+  bool has_towers() const { return !towers.empty() || has_traced_towers; }
   bool is_stored_in_nf4() const { return quantization && quantization->is_nf4; }
 };
 

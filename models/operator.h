@@ -40,6 +40,7 @@ enum class OperatorKind : uint8_t {
   gather,       // a rank's tokens -> all tokens
   scatter,      // a rank's term of a sum -> the sum, at that rank's tokens
   loss,         // x -> (); the output projection and cross-entropy together, so logits never outlive it
+  traced,       // a whole layer of transformers' own model, which the model's trace describes
   // Only the native stack's fusion makes these two.
   add_and_norm,  // x, y -> x + y, and the norm of that sum
   qkv_rope,      // Q, K and V side by side -> Q and K after their norms and RoPE, and V
@@ -47,8 +48,8 @@ enum class OperatorKind : uint8_t {
 constexpr auto names_of(OperatorKind /*tag*/) {
   return spellings("embedding", "position embedding", "RMS norm", "layer norm", "linear", "split", "RoPE", "attention",
                    "activation", "gated activation", "add", "dropout", "scale", "multiply", "slice", "join heads",
-                   "route", "experts", "convolution", "delta rule", "gather", "scatter", "loss", "add and norm",
-                   "Q/K/V with RoPE");
+                   "route", "experts", "convolution", "delta rule", "gather", "scatter", "loss", "traced",
+                   "add and norm", "Q/K/V with RoPE");
 }
 
 // The composed GELU has the values of `gelu_tanh`, but transformers writes it out in seven operators.
@@ -227,8 +228,16 @@ struct Loss {
   bool operator==(const Loss&) const = default;
 };
 
+struct Traced {
+  size_t layer = 0;  // among the trace's
+  size_t program = 0;
+
+  // Layers are compared to find those that cost the same.
+  bool operator==(const Traced& other) const { return program == other.program; }
+};
+
 using Attributes = std::variant<std::monostate, Embedding, Norm, Linear, Rotation, Attention, Pointwise, Dropout, Route,
-                                Experts, Convolution, DeltaRule, Loss, Scale, Columns>;
+                                Experts, Convolution, DeltaRule, Loss, Scale, Columns, Traced>;
 
 }  // namespace ops
 

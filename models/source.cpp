@@ -7,6 +7,7 @@
 #include "models/families/families.h"
 #include "models/hub/repository.h"
 #include "models/preset_names.h"
+#include "models/tracing/trace_cache.h"
 #include "models/weights/checkpoint.h"
 #include "support/errors.h"
 
@@ -23,6 +24,11 @@ ModelSource from_config_file(const std::string& name, const fs::path& config) {
     throw InputError(fmt::format("{}: too large for a config.json; give --model the model's folder", config.string()));
   }
   return {.name = name, .config_text = read_text_file(config), .config_origin = config.string()};
+}
+
+// Python writes an infinite number as a bare word, as it does for the limits of Mamba 2. This one is as long.
+Json parse_config(const ModelSource& source) {
+  return parse_json(replace_all(source.config_text, "Infinity", "1.00e308"), source.config_origin);
 }
 
 void fetch_weights(HubRepository& repository) {
@@ -84,12 +90,28 @@ ModelSource hub_source(const std::string& name, const std::string& repository, c
 }
 
 Model describe_model(const ModelSource& source) {
-  const Json config = parse_json(source.config_text, source.config_origin);
+  const Json config = parse_config(source);
   return describe_model(JsonFields(config, source.config_origin), source.name, [&source] {
     // A config of another name need not belong to the weights beside it.
     const fs::path file = source.config_origin;
     return file.filename() == "config.json" ? count_stored_parameters(fs::absolute(file).parent_path()) : 0;
   });
+}
+
+Model describe_or_trace_model(const ModelSource& source, std::optional<bool> is_traced) {
+  const Json json = parse_config(source);
+  const JsonFields config(json, source.config_origin);
+  const bool is_of_another_task = config.has("architectures") && !names_causal_model(config) && !is_built_in(config);
+  if (!is_traced.value_or(!is_built_in(config)) || is_of_another_task) return describe_model(source);
+  tracing::TraceOutcome outcome = tracing::find_trace(source.config_text);
+  if (outcome.trace) return describe_traced_model(config, source.name, std::move(outcome.trace));
+  try {
+    Model model = describe_model(source);
+    model.why_not_traced = outcome.why_not;
+    return model;
+  } catch (const InputError& error) {
+    throw InputError(fmt::format("{}. It cannot be traced, because {}", error.what(), outcome.why_not));
+  }
 }
 
 bool untie_stored_head(ModelSource& source, const Model& model, bool compares_all) {

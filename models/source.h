@@ -24,6 +24,8 @@ struct ModelSource {
 // `hub_commit` holds a Hub model to the commit that a run began with.
 ModelSource find_model(const std::string& name, const std::string& hub_commit = "");
 Model describe_model(const ModelSource& source);
+// The same, or else the model of a trace. `is_traced` is left empty to trace only a family that is not built in.
+Model describe_or_trace_model(const ModelSource& source, std::optional<bool> is_traced);
 
 // Where the config says that the head is tied but the weights beside it hold another, this changes the config to say
 // untied, as transformers does, and returns true. See stores_tied_weights_apart for `compares_all`.

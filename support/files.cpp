@@ -182,6 +182,8 @@ UnnamedFile::~UnnamedFile() { close(descriptor_); }
 
 fs::path UnnamedFile::path() const { return fmt::format("/proc/self/fd/{}", descriptor_); }
 
+fs::path UnnamedFile::path_for_other_processes() const { return fmt::format("/proc/{}/fd/{}", getpid(), descriptor_); }
+
 std::string read_bytes(const fs::path& path) {
   const File file(path, File::Mode::read);
   std::string bytes(static_cast<size_t>(file.size_bytes()), '\0');

@@ -71,6 +71,7 @@ class UnnamedFile {
   ~UnnamedFile();
 
   fs::path path() const;
+  fs::path path_for_other_processes() const;
 
  private:
   int descriptor_ = -1;

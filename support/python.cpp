@@ -34,6 +34,30 @@ except BaseException as error:
 os._exit(status)
 )";
 
+// Its arguments begin with the number of modules, and then each one's name and source.
+constexpr EmbeddedFile kPackageLoader = {"", R"(import importlib, importlib.util, sys
+sources = {"headroom_embedded." + sys.argv.pop(1): sys.argv.pop(1) for _ in range(int(sys.argv.pop(1)))}
+sources["headroom_embedded"] = ""
+class Importer:
+    def find_spec(self, name, path, target=None):
+        return importlib.util.spec_from_loader(name, self, is_package="." not in name) if name in sources else None
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module):
+        exec(compile(sources[module.__name__], module.__name__, "exec"), vars(module))
+sys.meta_path.insert(0, Importer())
+importlib.import_module("headroom_embedded.main").main()
+)"};
+
+std::vector<std::string> after_modules(std::span<const EmbeddedFile> modules,
+                                       const std::vector<std::string>& arguments) {
+  std::vector<std::string> words = {std::to_string(modules.size())};
+  for (const EmbeddedFile& module : modules)
+    words.insert(words.end(), {std::string(module.name), std::string(module.text)});
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  return words;
+}
+
 std::array<int, 2> make_pipe() {
   std::array<int, 2> ends{};
   if (pipe2(ends.data(), O_CLOEXEC) != 0) throw std::system_error(errno, std::generic_category(), "pipe");
@@ -97,6 +121,10 @@ PythonProcess::PythonProcess(const EmbeddedFile& script, const std::vector<std::
       fmt::format("{} needs Python, and '{}' cannot be run; activate an environment, or set HEADROOM_PYTHON", purpose,
                   words.front()));
 }
+
+PythonProcess::PythonProcess(std::span<const EmbeddedFile> modules, const std::vector<std::string>& arguments,
+                             std::string_view purpose)
+    : PythonProcess(kPackageLoader, after_modules(modules, arguments), purpose) {}
 
 PythonProcess::~PythonProcess() {
   if (process_ != 0 && waitpid(process_, nullptr, WNOHANG) == 0) {

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -21,6 +22,9 @@ class PythonProcess {
  public:
   // Throws InputError, which says that `purpose` needs Python, where there is none.
   PythonProcess(const EmbeddedFile& script, const std::vector<std::string>& arguments, std::string_view purpose);
+  // The same for the modules of a package, whose function `main.main` is called.
+  PythonProcess(std::span<const EmbeddedFile> modules, const std::vector<std::string>& arguments,
+                std::string_view purpose);
   PythonProcess(const PythonProcess&) = delete;
   PythonProcess& operator=(const PythonProcess&) = delete;
   ~PythonProcess();

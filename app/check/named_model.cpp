@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "app/question/question.h"
 #include "models/hub/repository.h"
 #include "models/preset_names.h"
 #include "planner/stacks/hf/weights.h"
@@ -96,10 +97,10 @@ std::optional<Model> read_model(const Flags& given, Examination& examination) {
     return std::nullopt;
   }
   try {
-    Model model = describe_model(*source);
+    Model model = describe_or_trace_model(*source, choice_to_trace(given.strategy, Stack::hf));
     if (!given.model) examination.reading.add("--model", source->name, *fact);
     if (fact != nullptr && fact->is_known && !model.quantization) take_quantization_from_name(*fact, examination.facts);
-    if (!model.towers.empty()) look_for_images(model, fact, examination.facts);
+    if (model.has_towers()) look_for_images(model, fact, examination.facts);
     return model;
   } catch (const std::runtime_error& error) {
     // A config that the user named and that is broken is a slip. One of no language model is not.

@@ -128,7 +128,7 @@ void fill_from_adapter(Flags& flags) {
 void take_peft_defaults(const Model& model, LoraChoices& lora) {
   lora.rank = lora.rank.value_or(Lora().rank);
   lora.alpha = lora.alpha.value_or(Lora().alpha);
-  if (lora.targets.empty()) lora.targets = hf::dialect_of(model.family).lora_targets;
+  if (lora.targets.empty()) lora.targets = hf::dialect_of(model).lora_targets;
 }
 
 void read_choices(const StrategyFlags& flags, const Model& model, Choices& choices) {
@@ -269,6 +269,15 @@ ModelSource find_model_or_preset(const Flags& flags, const std::string& name, st
 
 }  // namespace
 
+std::optional<bool> choice_to_trace(const StrategyFlags& flags, Stack stack, Settings settings) {
+  if (!stack_has(stack, Setting::traced)) return false;
+  for (const std::string& setting : flags.settings) {
+    if (lowercase(trim(setting)).starts_with(rule_of(Setting::traced).key)) settings.read(setting, stack, "--set");
+  }
+  const std::optional<int64_t> value = settings[Setting::traced];
+  return value ? std::optional(*value != 0) : std::nullopt;
+}
+
 bool take_stored_head(Question& question, bool compares_all) {
   if (!untie_stored_head(question.source, *question.job.model, compares_all)) return false;
   question.job.model = std::make_shared<Model>(describe_model(question.source));
@@ -292,15 +301,7 @@ Question resolve_question(Flags flags) {
   Question question;
   question.source = find_model_or_preset(flags, *flags.model, question.assumptions);
   Job& job = question.job;
-  job.model = std::make_shared<Model>(describe_model(question.source));
-  if (!flags.train.from_scratch) take_stored_head(question, /*compares_all=*/flags.command == Command::train);
-  job.cluster = resolve_cluster(flags.hardware, flags.command == Command::train, question.assumptions);
-  if (plan) {
-    check_plan_is_for(*job.model, *plan, flags.plan_file);
-    if (flags.command == Command::train && job.cluster.device != DeviceKind::dry)
-      check_plan_suits(job.cluster, *plan, given);
-    question.choices = plan->choices;
-  }
+  if (plan) question.choices = plan->choices;
   Stack& stack = question.choices.stack;
   if (flags.strategy.stack) {
     const auto named = parse_name<Stack>(*flags.strategy.stack, "--stack");
@@ -308,6 +309,23 @@ Question resolve_question(Flags flags) {
     stack = named;
   } else if (!plan && (flags.command <= Command::check || !flags.emit_folder.empty())) {
     stack = Stack::hf;
+  }
+  const bool may_change_stack = !flags.strategy.stack && !plan && flags.command != Command::train;
+  job.model = std::make_shared<Model>(describe_or_trace_model(
+      question.source,
+      choice_to_trace(flags.strategy, may_change_stack ? Stack::hf : stack, question.choices.settings)));
+  if (job.model->trace && !stack_has(stack, Setting::traced)) {
+    stack = Stack::hf;
+    question.assumptions.emplace_back(
+        "--stack hf, since `headroom train` has no traced models; --emit FOLDER writes the files for Trainer");
+  }
+  if (!flags.train.from_scratch && !job.model->trace)
+    take_stored_head(question, /*compares_all=*/flags.command == Command::train);
+  job.cluster = resolve_cluster(flags.hardware, flags.command == Command::train, question.assumptions);
+  if (plan) {
+    check_plan_is_for(*job.model, *plan, flags.plan_file);
+    if (flags.command == Command::train && job.cluster.device != DeviceKind::dry)
+      check_plan_suits(job.cluster, *plan, given);
   }
   if (flags.command == Command::train && !traits_of(stack).is_executed)
     throw InputError(

@@ -24,6 +24,9 @@ struct Question {
   std::vector<std::string> vouched_for;  // The names that --without gave.
 };
 
+// Returns what `--set traced` says, or nothing where that leaves it to the family. `settings` are those of a plan.
+std::optional<bool> choice_to_trace(const StrategyFlags& flags, Stack stack, Settings settings = {});
+
 Question resolve_question(Flags flags);
 
 // Unties the head if the weights that are at hand hold one of its own, and returns whether it did.

@@ -121,7 +121,7 @@ class Emitter {
     if (cluster.host_ram_bytes) flags += fmt::format(" --host-ram {}B", *cluster.host_ram_bytes);
     if (cluster.nodes > 1) flags += " --network " + cluster.network.name;
     if (!emitted_.check_flags.empty()) flags += " " + as_words(emitted_.check_flags);
-    if (!job_.model->towers.empty()) flags += " --without images";
+    if (job_.model->has_towers()) flags += " --without images";
     if (!job_.workload.saves) flags += " --no-save";
     for (const Setting setting : {torch, transformers, deepspeed, trl, axolotl, llamafactory, padded, packed,
                                   delta_kernels, dequantize, eval_batch, eval_samples, eval_accumulation_steps}) {

@@ -71,7 +71,7 @@ std::string load_arguments(const EmittedJob& emitted, const hf::Behaviour& behav
   std::string text = fmt::format("    {}=torch.{},\n", behaviour.reaches(version(4, 56)) ? "dtype" : "torch_dtype",
                                  name_of(behaviour.load_dtype));
   // Gemma 4's audio tower refuses SDPA by name, and each part of a model takes it by itself where it can.
-  if (behaviour.reaches(version(4, 36)) && (emitted.job.model->towers.empty() || strategy.attention != Attention::sdpa))
+  if (behaviour.reaches(version(4, 36)) && (!emitted.job.model->has_towers() || strategy.attention != Attention::sdpa))
     text += fmt::format("    attn_implementation=\"{}\",\n", attention_name(strategy.attention));
   const std::string quantizer = quantizer_of(emitted, behaviour);
   if (quantizer.empty()) return text;
@@ -129,7 +129,7 @@ std::string training_script(const EmittedJob& emitted) {
   return fmt::format(
       kScript, fmt::arg("peft_import", strategy.tuning == Tuning::full ? "" : peft_import),
       fmt::arg("model_class",
-               emitted.job.model->towers.empty() ? "AutoModelForCausalLM" : "AutoModelForImageTextToText"),
+               !emitted.job.model->has_towers() ? "AutoModelForCausalLM" : "AutoModelForImageTextToText"),
       fmt::arg("bnb_import", quantizer.empty() ? "" : quantizer + ", "),
       fmt::arg("trainer_import", is_trl ? "" : ", Trainer, TrainingArguments"),
       fmt::arg("trl_import", is_trl ? "from trl import SFTConfig, SFTTrainer\n" : ""),

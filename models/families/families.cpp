@@ -9,6 +9,7 @@
 #include "models/families/towers.h"
 #include "models/families/unread_keys.h"
 #include "models/lowering.h"
+#include "models/tracing/traced_model.h"
 
 namespace headroom {
 
@@ -147,11 +148,27 @@ std::string why_not_readable(const Quantization& quantization, const std::string
   return is_decoded ? "" : "that is not in NF4, FP8 or MXFP4";
 }
 
+Model begin_model(const JsonFields& config, std::string name) {
+  const std::string model_type = lowercase(config.text("model_type"));
+  Model model;
+  model.name = std::move(name);
+  // Stored plans name Gemma 3 by its text model.
+  model.family = model_type == "gemma3" ? "gemma3_text" : model_type;
+  model.checkpoint_dtype = read_checkpoint_dtype(config);
+  return model;
+}
+
+void read_stored_quantization(const JsonFields& config, Model& model) {
+  if (!config.has("quantization_config")) return;
+  model.quantization = read_quantization(config.object("quantization_config"));
+  if (!model.checkpoint_dtype) model.checkpoint_dtype = DType::bf16;
+  if (const std::string cause = why_not_readable(*model.quantization, model.family); !cause.empty())
+    model.why_not_native =
+        fmt::format("{}: \"quantization_config\" marks a quantized checkpoint {}", config.origin(), cause);
+}
+
 void check_is_decoder(const JsonFields& config, const std::string& model_type) {
-  const auto classes = config.has("architectures") ? config.texts("architectures") : std::vector<std::string>();
-  const bool is_causal = std::ranges::any_of(
-      classes, [](const std::string& name) { return name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel"); });
-  if (is_causal && !config.flag_or("is_encoder_decoder", false)) return;
+  if (names_causal_model(config)) return;
   std::vector<std::string> known;
   known.reserve(kFamilies.size());
   for (const Family& family : kFamilies) known.emplace_back(family.model_type);
@@ -165,13 +182,22 @@ void check_is_decoder(const JsonFields& config, const std::string& model_type) {
 
 }  // namespace
 
+bool names_causal_model(const JsonFields& config) {
+  const auto is_causal = [&config](const std::string& name) {
+    const bool has_towers = name.ends_with("ForConditionalGeneration") && !config.flag_or("is_encoder_decoder", false);
+    return has_towers || name.ends_with("ForCausalLM") || contains(name, "LMHead") || name.ends_with("Decoder");
+  };
+  return config.has("architectures") && std::ranges::any_of(config.texts("architectures"), is_causal);
+}
+
+bool is_built_in(const JsonFields& config) {
+  const std::string model_type = lowercase(config.text("model_type"));
+  return family_of(model_type) != nullptr || std::ranges::count(kMultimodals, model_type, &Multimodal::model_type) > 0;
+}
+
 Model describe_model(const JsonFields& config, std::string name, const std::function<int64_t()>& stored_parameters) {
   const std::string model_type = lowercase(config.text("model_type"));
-  Model model;
-  model.name = std::move(name);
-  // Stored plans name Gemma 3 by its text model.
-  model.family = model_type == "gemma3" ? "gemma3_text" : model_type;
-  model.checkpoint_dtype = read_checkpoint_dtype(config);
+  Model model = begin_model(config, std::move(name));
   const Family* const family = family_of(model_type);
   const auto* const multimodal = std::ranges::find(kMultimodals, model_type, &Multimodal::model_type);
   if (multimodal != kMultimodals.end()) {
@@ -182,19 +208,23 @@ Model describe_model(const JsonFields& config, std::string name, const std::func
     check_is_decoder(config, model_type);
     describe_unknown_decoder(config, stored_parameters(), model);
   }
-  if (config.has("quantization_config")) {
-    model.quantization = read_quantization(config.object("quantization_config"));
-    if (!model.checkpoint_dtype) model.checkpoint_dtype = DType::bf16;
-    if (const std::string cause = why_not_readable(*model.quantization, model_type); !cause.empty())
-      model.why_not_native =
-          fmt::format("{}: \"quantization_config\" marks a quantized checkpoint {}", config.origin(), cause);
-  }
+  read_stored_quantization(config, model);
   if (model.is_approximate) {
     model.why_not_native = fmt::format("{}: \"model_type\" is '{}'", config.origin(), model_type);
   } else if (const std::string lacking = missing_operator(model); model.why_not_native.empty() && !lacking.empty()) {
     model.why_not_native =
         fmt::format("{}: '{}' has {}, which the runtime lacks", config.origin(), model_type, lacking);
   }
+  return model;
+}
+
+Model describe_traced_model(const JsonFields& config, std::string name, std::shared_ptr<const tracing::Trace> trace) {
+  Model model = begin_model(config, std::move(name));
+  if (!model.checkpoint_dtype && config.has("text_config"))
+    model.checkpoint_dtype = read_checkpoint_dtype(config.object("text_config"));
+  tracing::describe_traced(std::move(trace), model);
+  read_stored_quantization(config, model);
+  model.why_not_native = fmt::format("{}: '{}' is only traced", config.origin(), model.family);
   return model;
 }
 

@@ -22,6 +22,12 @@ inline constexpr int64_t kMostExpertsInAllLayers = 32'768;
 // `stored_parameters` counts the checkpoint's, or returns 0. It is called only for an unknown decoder.
 Model describe_model(const JsonFields& config, std::string name, const std::function<int64_t()>& stored_parameters);
 
+bool is_built_in(const JsonFields& config);
+// Whether "architectures" names a causal language model, with towers or without.
+bool names_causal_model(const JsonFields& config);
+// Returns the model of a trace of this config.
+Model describe_traced_model(const JsonFields& config, std::string name, std::shared_ptr<const tracing::Trace> trace);
+
 // One for each family, called by describe_model.
 void describe_llama(const JsonFields& config, Model& model);
 void describe_mistral(const JsonFields& config, Model& model);

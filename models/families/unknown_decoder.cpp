@@ -18,10 +18,14 @@ int64_t first_of(const JsonFields& config, std::initializer_list<const char*> ke
 
 }  // namespace
 
-void describe_unknown_decoder(const JsonFields& config, int64_t stored_parameters, Model& model) {
+void describe_unknown_decoder(const JsonFields& whole, int64_t stored_parameters, Model& model) {
+  const JsonFields config = whole.has("text_config") ? whole.object("text_config") : whole;
   const int64_t hidden = first_of(config, {"hidden_size", "n_embd", "d_model"}, kWidestLayer);
-  const int64_t layers = first_of(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers"}, kMostLayers);
-  const int64_t heads = first_of(config, {"num_attention_heads", "n_head", "n_heads", "num_heads"}, kMostHeads);
+  const int64_t layers =
+      first_of(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"}, kMostLayers);
+  // A model without attention gets heads of Llama's width.
+  const int64_t heads = first_of(config, {"num_attention_heads", "n_head", "n_heads", "num_heads"}, kMostHeads,
+                                 std::clamp<int64_t>(hidden / 128, 1, kMostHeads));
   const int64_t experts =
       first_of(config, {"num_local_experts", "num_experts", "n_routed_experts"}, kMostExpertsInAllLayers / layers, 1);
   // Where no width is given: the gated MLP with as many weights as a plain one four times as wide.

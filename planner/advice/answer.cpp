@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "models/tracing/trace.h"
 #include "planner/advice/advice.h"
 #include "planner/advice/changes.h"
 #include "planner/advice/findings.h"
@@ -24,6 +25,25 @@ std::string assumed_lora_flags(const LoraChoices& given, const Strategy& strateg
   return join(flags, " ");
 }
 
+void add_what_the_model_rests_on(const Model& model, Answer& answer) {
+  if (model.trace) {
+    answer.assumptions.push_back(
+        fmt::format("The model runs as transformers {} does here, with no extra kernel package",
+                    model.trace->transformers_version));
+  }
+  const std::string cause =
+      model.why_not_traced.empty() ? "" : " It cannot be traced, because " + model.why_not_traced + ".";
+  if (model.is_approximate) {
+    answer.not_modelled.push_back(
+        {kFamilyItem,
+         fmt::format("'{}' is no known family, so the figures are for the Llama of the same sizes.{}", model.family,
+                     cause),
+         true});
+  } else if (!cause.empty()) {
+    answer.not_modelled.push_back({"traced", "The figures are from the model's built-in description." + cause, true});
+  }
+}
+
 Answer explain(const Job& job, const Choices& choices, const Strategy& strategy, AdviceLevel level) {
   CriticalPath waits;
   const Prediction prediction = predict(job, strategy, &waits);
@@ -40,9 +60,11 @@ Answer explain(const Job& job, const Choices& choices, const Strategy& strategy,
   if (const auto not_modelled = rules_of(strategy.stack).not_modelled)
     answer.not_modelled = not_modelled(job, strategy);
   for (const std::string& key : job.model->unread_keys) {
-    answer.not_modelled.push_back(
-        {key, fmt::format("The model's config has \"{}\", which may change its shapes and is not understood.", key),
-         true});
+    answer.not_modelled.push_back({key,
+                                   fmt::format("The model's config has \"{}\", which may change its shapes and is not "
+                                               "understood; --set traced=true asks transformers.",
+                                               key),
+                                   true});
   }
   if (const std::string& cause = job.cluster.gpu.why_not_trainable;
       !cause.empty() && traits_of(strategy.stack).is_executed) {
@@ -50,13 +72,9 @@ Answer explain(const Job& job, const Choices& choices, const Strategy& strategy,
         {"cannot-train", Severity::warning,
          fmt::format("`headroom train` does not run on {}, since {}.", job.cluster.gpu.name, cause), "--stack hf"});
   }
-  if (!job.model->towers.empty())
+  if (job.model->has_towers())
     answer.assumptions.emplace_back("The data is text alone, so the model's towers are loaded and never run");
-  if (job.model->is_approximate) {
-    answer.not_modelled.push_back(
-        {kFamilyItem, fmt::format("'{}' is no known family, so the figures are for the Llama of the same sizes.",
-                                  job.model->family)});
-  }
+  add_what_the_model_rests_on(*job.model, answer);
   if (!choices.precision) {
     answer.assumptions.push_back(fmt::format(
         "--precision {}, {}{}", name_of(strategy.precision),

@@ -81,7 +81,8 @@ OrderedJson answer_to_json(const Answer& answer) {
                    {"layers", job.model->layers},
                    {"parameters", job.model->parameter_count()},
                    {"trainable_parameters", answer.trainable_parameters},
-                   {"approximate", job.model->is_approximate}};
+                   {"approximate", job.model->is_approximate},
+                   {"traced", job.model->trace != nullptr}};
   json["cluster"] = cluster_to_json(job.cluster);
   json["strategy"] = strategy_to_json(job, prediction.strategy);
   json["gpu"] = {{"capacity_bytes", job.cluster.gpu.capacity_bytes}};

@@ -71,6 +71,7 @@ constexpr std::array<SettingRule, kSettingCount> kRules = {
     choice("delta_kernels", Scope::pytorch, "torch fla"),
     choice("experts", Scope::pytorch, "grouped_mm batched_mm eager"),
     flag("compiled", Scope::pytorch),
+    flag("traced", Scope::hf),
     flag("sequence_parallel", Scope::emulated),
     choice("optimizer_impl", Scope::pytorch, "fused foreach single"),
     flag("optimizer_in_backward", Scope::pytorch),

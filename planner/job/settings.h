@@ -52,6 +52,7 @@ enum class Setting : uint8_t {
   delta_kernels,
   experts,
   compiled,
+  traced,
   sequence_parallel,
   optimizer_impl,
   optimizer_in_backward,

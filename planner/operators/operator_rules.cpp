@@ -87,6 +87,7 @@ OperatorRule rule_by_kind(const rules::Site& site) {
     case OperatorKind::delta_rule:
       return rules::delta_rule(site);
     case OperatorKind::join_heads:
+    case OperatorKind::traced:
     case OperatorKind::route:
       break;
   }

@@ -1,6 +1,7 @@
 // Computes the figures beside an answer's time: how well the card is used, and how far the time may be off.
 #include <algorithm>
 
+#include "models/tracing/trace.h"
 #include "planner/simulator/timeline.h"
 #include "support/units.h"
 
@@ -16,21 +17,21 @@ double visible_keys(const AttentionShape& shape, int64_t tokens) {
 // Backward makes each product twice over, or once where the weight is frozen. Adapters are too small to count.
 double flops_per_token(const Job& job, const Strategy& strategy) {
   const Model& model = *job.model;
-  double weights = 0;
+  const int64_t length = job.workload.seq_len;
+  double weights = model.trace ? model.trace->products_of_a_sample(length) / real(length) : 0;
   double attention_terms = 0;
   for (const Block& block : model.blocks) {
     for (const Operator& op : block.operators) {
       const double width = op.inputs.empty() ? 0 : real(block.value_widths[op.inputs.front()]);
       if (op.kind == OperatorKind::linear) weights += width * real(block.value_widths[op.outputs.front()]);
-      if (op.kind == OperatorKind::loss) weights += width * real(model.vocabulary);
+      if (op.kind == OperatorKind::loss && !model.trace) weights += width * real(model.vocabulary);
       if (const auto* route = op.try_as<ops::Route>(); route != nullptr && op.weight() != kNone)
         weights += width * real(route->shape.count);
       if (const auto* experts = op.try_as<ops::Experts>())
         weights += width * real(3 * experts->shape.per_token * experts->shape.inner_width);
       if (const auto* attention = op.try_as<ops::Attention>()) {
         const AttentionShape& shape = attention->shape;
-        attention_terms +=
-            real(shape.heads * (shape.head_width + shape.value_width())) * visible_keys(shape, job.workload.seq_len);
+        attention_terms += real(shape.heads * (shape.head_width + shape.value_width())) * visible_keys(shape, length);
       }
       // Each token reads the state twice, and adds to it once.
       if (const auto* rule = op.try_as<ops::DeltaRule>())

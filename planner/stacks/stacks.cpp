@@ -51,7 +51,8 @@ int64_t trainable_parameter_count(const Job& job, const Strategy& strategy) {
   if (is_executed || !strategy.lora.saved_modules.empty())
     return with_adapters(*job.model, strategy.lora).trainable_parameter_count();
   // The others adapt the modules that peft would, and a reward model has a score in place of its head.
-  const bool trains_as_described = strategy.tuning == Tuning::full && strategy.objective != Objective::reward;
+  const bool trains_as_described =
+      strategy.tuning == Tuning::full && strategy.objective != Objective::reward && !job.model->trace;
   return trains_as_described ? job.model->parameter_count() : hf::count_trainable_parameters(job, strategy);
 }
 

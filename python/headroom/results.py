@@ -115,6 +115,7 @@ class Model(Result):
     parameters: int
     trainable_parameters: int
     approximate: bool
+    traced: bool
 
 
 @dataclass(frozen=True, kw_only=True)

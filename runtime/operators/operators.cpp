@@ -97,6 +97,7 @@ Tensors run_forward(const OperatorCall& call) {
     case OperatorKind::delta_rule:
       return delta_rule_forward(call);
     case OperatorKind::join_heads:
+    case OperatorKind::traced:
     case OperatorKind::route:
       throw std::logic_error("the runtime has no kernel for " + name_of(call.op.kind));
     case OperatorKind::loss:
@@ -148,6 +149,7 @@ Tensors run_backward(const OperatorCall& call) {
     case OperatorKind::delta_rule:
       return delta_rule_backward(call);
     case OperatorKind::join_heads:
+    case OperatorKind::traced:
     case OperatorKind::route:
       throw std::logic_error("the runtime has no kernel for " + name_of(call.op.kind));
     case OperatorKind::loss:

@@ -72,8 +72,8 @@ void Engine::keep_for_backward(Node& node, Tensor tensor) {
   node.saved.push_back(std::move(tensor));
 }
 
-Tensor Engine::record(Tensor output, std::initializer_list<Tensor> inputs, std::initializer_list<Tensor> saved,
-                      std::function<void(Backward&)> backward) {
+Tensor Engine::record_all(Tensor output, std::span<const Tensor> inputs, std::span<const Tensor> saved,
+                          std::function<void(Backward&)> backward) {
   output.producer = nullptr;
   output.slot = 0;
   if (!modes.records_graph || std::ranges::none_of(inputs, &Tensor::requires_grad)) return output;

@@ -8,6 +8,7 @@
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
 
 #include "planner/stacks/emulation/tensor.h"
@@ -112,7 +113,12 @@ class Engine {
 
   // Puts a node on the tape, if any input needs a gradient, and makes it the output's producer.
   Tensor record(Tensor output, std::initializer_list<Tensor> inputs, std::initializer_list<Tensor> saved,
-                std::function<void(Backward&)> backward);
+                std::function<void(Backward&)> backward) {
+    return record_all(std::move(output), {inputs.begin(), inputs.size()}, {saved.begin(), saved.size()},
+                      std::move(backward));
+  }
+  Tensor record_all(Tensor output, std::span<const Tensor> inputs, std::span<const Tensor> saved,
+                    std::function<void(Backward&)> backward);
   // Runs when the backward pass comes back to this point of the forward pass.
   void on_backward(std::function<void()> hook);
 

@@ -14,11 +14,14 @@ Tensor math_attention(const AttentionCall& call, Tensor query, Tensor key, Tenso
   key = to(key, DType::fp32);
   value = to(value, DType::fp32);
   query = mul_constant(query);
-  const Tensor bias = mask ? mask : engine.computed(call.tokens * call.tokens, DType::fp32);
+  const Tensor bias = mask ? mask : engine.computed(call.tokens * call.key_tokens(), DType::fp32);
   key = repeat(key, call.heads / call.kv_heads);
   value = repeat(value, call.heads / call.kv_heads);
   key = mul_constant(key);
   Tensor scores = matmul(query, key, call.score_elements(), call.head_width);
+  if (mask.requires_grad())
+    scores =
+        engine.record(scores, {scores, mask}, {}, [](Backward& pass) { pass.results = {pass.grad(), pass.grad()}; });
   {
     // _safe_softmax zeroes the rows that are wholly masked, while the scores are still alive.
     Tensor probabilities = softmax(scores, DType::fp32);
@@ -28,7 +31,7 @@ Tensor math_attention(const AttentionCall& call, Tensor query, Tensor key, Tenso
   scores = dropout(scores, call.dropout);
   if (call.samples > 1 && call.heads == call.kv_heads) value = clone(value);
   const Tensor returned_weights = to(scores, call.dtype);
-  const Tensor output = matmul(scores, value, call.output_elements(), call.tokens);
+  const Tensor output = matmul(scores, value, call.output_elements(), call.key_tokens());
   return to(output, call.dtype);
 }
 
@@ -47,7 +50,8 @@ AttentionKernel choose_kernel(const AttentionCall& call, const AttentionSupport&
   if (!support.has_sdpa) return AttentionKernel::math;
   const int capability = support.compute_capability;
   if (capability == 0)
-    return call.dropout > 0 || call.narrower_value_width > 0 ? AttentionKernel::math : AttentionKernel::cpu_flash;
+    return call.dropout > 0 || call.narrower_value_width > 0 || call.mask_needs_gradient ? AttentionKernel::math
+                                                                                         : AttentionKernel::cpu_flash;
 
   const bool is_16_bit = call.dtype != DType::fp32;
   const bool has_less_shared_memory = capability > 80 && capability < 90;
@@ -75,8 +79,10 @@ Tensor fused_attention(AttentionKernel kernel, const AttentionCall& call, Tensor
     return math_attention(call, std::move(query), std::move(key), std::move(value), mask);
 
   // The memory-efficient kernel wants the mask's rows aligned, and each call pads a copy of its own.
-  if (mask && kernel == AttentionKernel::efficient && call.tokens % 8 != 0)
-    mask = engine.computed(mask.elements / call.tokens * round_up(call.tokens, 8), call.dtype);
+  if (mask && kernel == AttentionKernel::efficient && call.key_tokens() % 8 != 0) {
+    const int64_t elements = mask.elements / call.key_tokens() * round_up(call.key_tokens(), 8);
+    mask = gather(mask, elements);
+  }
 
   // Two products, of which a causal kernel skips half.
   const double effort = attention_effort(kernel == AttentionKernel::flash ? Attention::flash : Attention::sdpa,
@@ -88,14 +94,16 @@ Tensor fused_attention(AttentionKernel kernel, const AttentionCall& call, Tensor
   const int64_t rows = kernel == AttentionKernel::efficient ? round_up(call.tokens, 32) : call.tokens;
   const Tensor log_sums =
       kept_result(engine, call.samples * call.heads * rows, DType::fp32, [&] { engine.recorder.launch_pointwise(0); });
-  return engine.record(output, {query, key, value}, {query, key, value, mask, output, log_sums},
-                       [flops, scratch_bytes = backward_scratch_bytes(kernel, call)](Backward& pass) {
-                         // Five products.
-                         pass.engine.recorder.launch_attention(2.5 * flops, pass.grad().dtype);
-                         for (size_t input = 0; input < 3; ++input)
-                           pass.results.at(input) = pass.engine.empty(pass.elements_of(input), pass.grad().dtype);
-                         pass.engine.scratch(scratch_bytes);
-                       });
+  return engine.record(
+      output, {query, key, value, mask}, {query, key, value, mask, output, log_sums},
+      [flops, scores = call.score_elements(), scratch_bytes = backward_scratch_bytes(kernel, call)](Backward& pass) {
+        // Five products.
+        pass.engine.recorder.launch_attention(2.5 * flops, pass.grad().dtype);
+        for (size_t input = 0; input < 3; ++input)
+          pass.results.at(input) = pass.engine.empty(pass.elements_of(input), pass.grad().dtype);
+        if (pass.needs(3)) pass.results[3] = pass.engine.empty(scores, pass.grad().dtype);
+        pass.engine.scratch(scratch_bytes);
+      });
 }
 
 }  // namespace headroom::emulation

@@ -18,11 +18,14 @@ struct AttentionCall {
   double dropout = 0;
   DType dtype{};
   bool has_mask = false;
+  bool mask_needs_gradient = false;
+  int64_t other_key_tokens = 0;  // It is 0 where there are as many keys as queries.
 
   int64_t output_elements() const {
     return samples * tokens * heads * (narrower_value_width > 0 ? narrower_value_width : head_width);
   }
-  int64_t score_elements() const { return samples * heads * tokens * tokens; }
+  int64_t key_tokens() const { return other_key_tokens > 0 ? other_key_tokens : tokens; }
+  int64_t score_elements() const { return samples * heads * tokens * key_tokens(); }
 };
 
 struct AttentionSupport {

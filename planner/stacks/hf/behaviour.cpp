@@ -1,5 +1,7 @@
 #include "planner/stacks/hf/behaviour.h"
 
+#include "models/tracing/trace.h"
+
 namespace headroom::hf {
 namespace {
 
@@ -18,7 +20,7 @@ OptimizerImpl trainer_optimizer_impl(const Versions& versions, bool is_cpu) {
 
 Behaviour::Behaviour(const Job& job, const Strategy& strategy)
     : versions(emulation::versions_of(strategy.settings)),
-      dialect(dialect_of(job.model->family)),
+      dialect(dialect_of(*job.model)),
       is_hf(strategy.stack == Stack::hf),
       job_(job),
       strategy_(strategy),
@@ -221,12 +223,17 @@ void Behaviour::settle_fsdp() {
   assume(Setting::grad_dtype, static_cast<int64_t>(reduces_in_fp32 ? DType::fp32 : weight_dtype));
 }
 
-// SDPA has no way to take sinks.
+// SDPA has no way to take sinks. A traced model has only the kernels that transformers gives it.
 Attention Behaviour::attention_for(const ops::Attention& op) const {
+  if (const tracing::Trace* const trace = job_.model->trace.get()) {
+    if (strategy_.attention == Attention::flash && trace->has_flash) return Attention::flash;
+    return strategy_.attention != Attention::eager && trace->has_sdpa ? Attention::sdpa : Attention::eager;
+  }
   return op.has_sinks && strategy_.attention == Attention::sdpa ? Attention::eager : strategy_.attention;
 }
 
-emulation::AttentionCall Behaviour::attention_call(const ops::Attention& op, int64_t samples, int64_t tokens) const {
+emulation::AttentionCall Behaviour::attention_call(const ops::Attention& op, int64_t samples, int64_t tokens,
+                                                   std::optional<bool> is_masked) const {
   const AttentionShape& shape = op.shape;
   const bool is_windowed = shape.window_tokens > 0 && tokens >= shape.window_tokens;
   const Attention attention = attention_for(op);
@@ -234,7 +241,7 @@ emulation::AttentionCall Behaviour::attention_call(const ops::Attention& op, int
   // Unsloth hands xformers the samples' lengths and repeated keys. torchtune gives packed samples to FlexAttention.
   const bool is_unsloth = is_under(Setting::unsloth);
   const bool separates_samples = is_hf && !is_unsloth && is_on(Setting::packed);
-  const bool has_mask = !is_flash && (is_on(Setting::padded) || is_windowed || separates_samples);
+  const bool has_mask = !is_flash && is_masked.value_or(is_on(Setting::padded) || is_windowed || separates_samples);
   // torchtune and torchtitan repeat them for SDPA.
   const bool flash_groups = has(Trait::flash_takes_grouped_keys) || dialect.flash_always_groups_keys;
   const bool sdpa_groups =
@@ -253,7 +260,7 @@ emulation::AttentionCall Behaviour::attention_call(const ops::Attention& op, int
 }
 
 emulation::AttentionKernel Behaviour::attention_kernel(const emulation::AttentionCall& call) const {
-  if (strategy_.attention == Attention::flash) return emulation::AttentionKernel::flash;
+  if (attention_for({}) == Attention::flash) return emulation::AttentionKernel::flash;
   const bool is_first_release = !has(Trait::sdpa_takes_masks);
   return emulation::choose_kernel(call, {.compute_capability = job_.cluster.gpu.compute_capability,
                                          .has_sdpa = has(Trait::has_sdpa),

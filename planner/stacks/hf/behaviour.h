@@ -34,11 +34,13 @@ class Behaviour {
 
   Attention attention_for(const ops::Attention& op) const;
   // These return a layer's call of attention, and the kernel that scaled_dot_product_attention would pick for it.
-  emulation::AttentionCall attention_call(const ops::Attention& op, int64_t samples, int64_t tokens) const;
+  // `is_masked` is given where a trace shows whether the layer has a mask.
+  emulation::AttentionCall attention_call(const ops::Attention& op, int64_t samples, int64_t tokens,
+                                          std::optional<bool> is_masked = {}) const;
   emulation::AttentionKernel attention_kernel(const emulation::AttentionCall& call) const;
 
   Versions versions;
-  const Dialect& dialect;
+  Dialect dialect;
   bool is_hf = false;
   bool uses_deepspeed = false;
   DType weight_dtype{};  // as the forward pass finds the base model's weights

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "models/adapters.h"
+#include "models/tracing/trace.h"
 #include "support/names.h"
 
 namespace headroom::hf {
@@ -155,11 +157,19 @@ constexpr std::array kDialects = {
             .has_scripted_gelu = true},
 };
 
+// The trace itself has all else that sets a family apart. Where peft has no default targets, all are taken.
+Dialect traced_dialect(const tracing::Trace& trace) {
+  return {.lora_targets = trace.lora_targets.empty() ? kAllLinear : std::string_view(trace.lora_targets),
+          .sdpa_since = trace.has_sdpa ? 0 : kNever,
+          .flash_since = trace.has_flash ? 0 : kNever};
+}
+
 }  // namespace
 
-const Dialect& dialect_of(std::string_view family) {
+Dialect dialect_of(const Model& model) {
+  if (model.trace) return traced_dialect(*model.trace);
   const auto* const found =
-      std::ranges::find_if(kDialects, [family](const Dialect& each) { return is_among(family, each.families); });
+      std::ranges::find_if(kDialects, [&model](const Dialect& each) { return is_among(model.family, each.families); });
   return found == kDialects.end() ? kDialects.front() : *found;
 }
 

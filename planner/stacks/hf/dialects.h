@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "models/model.h"
 #include "planner/stacks/emulation/versions.h"
 
 namespace headroom::hf {
@@ -40,7 +41,7 @@ struct Dialect {
   bool always_fuses_experts = false;
 };
 
-// Llama's, for a family that has none of its own.
-const Dialect& dialect_of(std::string_view family);
+// Returns Llama's for a model that is only approximated. A traced model's is valid as long as the model is.
+Dialect dialect_of(const Model& model);
 
 }  // namespace headroom::hf

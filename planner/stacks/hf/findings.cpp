@@ -36,7 +36,7 @@ void add_findings(const Job& job, const Prediction& prediction, std::vector<Find
         "transformers does not partition a quantised checkpoint as it loads, so every rank holds the whole model.",
         "save the dequantised model once, and train from that copy");
   }
-  if (behaviour.is_passed_over_by_liger()) {
+  if (behaviour.is_passed_over_by_liger() && !job.model->trace) {
     add("ignored-option", fmt::format("Liger has no kernels for {}, and leaves the model as it is.", job.model->family),
         "a smaller --micro-batch, if the logits are too large");
   }

@@ -53,6 +53,8 @@ class Wrapper {
   virtual void leave_module(const Module& /*module*/, bool /*output_needs_gradient*/) {}
   // The memory that a linear layer keeps alive by saving this weight, beyond what its owner keeps.
   virtual Tensor saved_with(const Weight& /*weight*/) { return {}; }
+  // The same for any other code, which keeps that memory alive if it saves a view of the weight.
+  virtual Tensor held_by_view(const Weight& /*weight*/) { return {}; }
   virtual std::vector<Tensor>* leaked_inputs() { return nullptr; }
   // Converts the model's output as the wrapper does before Trainer sees it.
   virtual Tensor collect(const Tensor& logits) { return logits; }

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 
+#include "models/tracing/trace.h"
 #include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/hf/objectives/generation.h"
 #include "planner/stacks/hf/optimizers.h"
+#include "planner/stacks/hf/traced/limits.h"
 #include "support/errors.h"
 #include "support/units.h"
 
@@ -66,6 +68,7 @@ void add_quantization_obstacles(const Job& job, const Strategy& strategy, const 
 std::vector<Unmodelled> not_modelled(const Job& job, const Strategy& strategy) {
   const Model& model = *job.model;
   const Behaviour behaviour(job, strategy);
+  if (model.trace) return beyond_the_trace(job, strategy, behaviour);
   const bool has_experts = !model.all<ops::Experts>().empty();
   if (behaviour.is_under(Setting::unsloth) &&
       (has_experts || model.has_side_values() || !model.all<ops::DeltaRule>().empty()))
@@ -105,15 +108,17 @@ void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   if (job.model->quantization && Behaviour(job, strategy).stored_quantization != nullptr)
     strategy.tuning = Tuning::qlora;
   std::string& targets = strategy.lora.targets;
-  if (split(targets, ',').empty()) targets = dialect_of(job.model->family).lora_targets;
+  if (split(targets, ',').empty()) targets = dialect_of(*job.model).lora_targets;
   check_lora_targets(*job.model, targets, adaptable_modules(*job.model));
 }
+
+bool can_checkpoint(const Model& model) { return !model.trace || model.trace->has_checkpointing; }
 
 bool library_has(Attention kernel, const Job& job, const Strategy& strategy) {
   const Versions versions = emulation::versions_of(strategy.settings);
   if (kernel == Attention::eager) return true;
   if (strategy.stack == Stack::torch) return kernel == Attention::flash || versions.have(Trait::has_sdpa);
-  const Dialect& dialect = dialect_of(job.model->family);
+  const Dialect dialect = dialect_of(*job.model);
   if (kernel == Attention::flash) return versions.transformers >= dialect.flash_since;
   return versions.have(Trait::sdpa_takes_masks) && versions.transformers >= dialect.sdpa_since &&
          versions.transformers < dialect.sdpa_until;
@@ -140,6 +145,9 @@ void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding
     found.push_back({code, Severity::error, std::move(message), std::move(fix)});
   };
   add_quantization_obstacles(job, strategy, behaviour, found);
+  if (strategy.checkpointed_layers > 0 && !can_checkpoint(*job.model))
+    add("unsupported-checkpointing", fmt::format("transformers cannot checkpoint the layers of {}.", job.model->family),
+        "--checkpointing none");
   if (behaviour.value(Setting::device_map) > 1 && (job.cluster.gpus > 1 || sharding != Sharding::none))
     add("device-map", "device_map spreads one model over the GPUs, which accelerate refuses under a launcher.",
         "--set device_map=1");

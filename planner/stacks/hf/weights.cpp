@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "models/tracing/traced_model.h"
 #include "support/units.h"
 
 namespace headroom::hf {
@@ -10,8 +11,8 @@ namespace {
 
 // An expert's gate, up and down matrices, before they were fused.
 std::array<std::string_view, 3> expert_modules(const Model& model) {
-  return dialect_of(model.family).has_mixtral_experts ? spellings("w1", "w3", "w2")
-                                                      : spellings("gate_proj", "up_proj", "down_proj");
+  return dialect_of(model).has_mixtral_experts ? spellings("w1", "w3", "w2")
+                                               : spellings("gate_proj", "up_proj", "down_proj");
 }
 
 }  // namespace
@@ -19,7 +20,8 @@ std::array<std::string_view, 3> expert_modules(const Model& model) {
 Weights::Weights(const Model& model, const Strategy& strategy, const Behaviour& behaviour)
     : model_(model), strategy_(strategy), behaviour_(behaviour) {
   if (strategy.tuning != Tuning::full) targets_ = split(strategy.lora.targets, ',');
-  for (size_t block = 0; block < model.blocks.size(); ++block) {
+  if (model.trace) add_traced(*model.trace);
+  for (size_t block = modules_.size(); block < model.blocks.size(); ++block) {
     modules_.emplace_back();
     for (const Operator& op : model.blocks[block].operators) modules_.back().push_back(add_operator(op, block));
   }
@@ -166,6 +168,13 @@ OperatorModules Weights::add_experts(const Operator& op, int64_t hidden, size_t 
   return modules;
 }
 
+// A reward model has one score in place of the head, and trains it under LoRA too.
+LinearModule Weights::add_score(int64_t in_width, size_t block) {
+  const LinearModule score{.base = {add(in_width, 1, block)}, .in_width = in_width, .out_width = 1};
+  score.base.weight->is_trainable = true;
+  return score;
+}
+
 OperatorModules Weights::add_operator(const Operator& op, size_t block) {
   if (op.parameters.empty()) return {};
   const Block& owner = model_.blocks[block];
@@ -174,13 +183,7 @@ OperatorModules Weights::add_operator(const Operator& op, size_t block) {
   if (op.kind == OperatorKind::route) return {add_router(op, in_width, block)};
   const std::vector<Parameter>& parameters = model_.groups[owner.group].parameters;
   const Parameter& parameter = parameters[op.weight()];
-  if (op.kind == OperatorKind::loss && strategy_.objective == Objective::reward) {
-    // A reward model has one score in place of the head, and trains it under LoRA too.
-    LinearModule score{.base = {add(in_width, 1, block)}, .in_width = in_width, .out_width = 1};
-    score.base.weight->is_trainable = true;
-    return {score};
-  }
-
+  if (op.kind == OperatorKind::loss && strategy_.objective == Objective::reward) return {add_score(in_width, block)};
   LinearModule module;
   if (op.kind == OperatorKind::loss && !parameter.tied_names.empty()) {
     module = {.base = {&all_.front()}, .in_width = in_width, .out_width = model_.vocabulary};
@@ -216,12 +219,13 @@ int64_t expert_groups(const ExpertShape& shape) {
 }
 
 std::vector<std::string> adaptable_modules(const Model& model) {
+  if (model.trace) return tracing::adaptable_modules(*model.trace);
   const std::vector<std::string> linear = linear_modules(model);
   std::set<std::string_view> names(linear.begin(), linear.end());
   if (!model.all<ops::Experts>().empty()) {
     const auto experts = expert_modules(model);
     names.insert(kExpertsTarget);
-    if (!dialect_of(model.family).always_fuses_experts) names.insert({"gate", experts[0], experts[1], experts[2]});
+    if (!dialect_of(model).always_fuses_experts) names.insert({"gate", experts[0], experts[1], experts[2]});
   }
   for (const TowerModule& module : model.towers) {
     if (module.in_width > 0) names.insert(module.name);

@@ -4,6 +4,7 @@
 #include <deque>
 #include <vector>
 
+#include "models/tracing/trace.h"
 #include "planner/stacks/emulation/engine.h"
 #include "planner/stacks/hf/behaviour.h"
 
@@ -21,7 +22,7 @@ struct Weight {
   bool is_trainable = false;
   bool is_adapter = false;
   bool is_embedding = false;
-  bool is_idle = false;  // It is a tower's, and never gets a gradient.
+  bool is_idle = false;  // It never gets a gradient, as a tower's does not.
   size_t index = 0;
   size_t block = 0;  // of its first use
 
@@ -57,6 +58,10 @@ class Weights {
   Weights(const Model& model, const Strategy& strategy, const Behaviour& behaviour);
 
   const OperatorModules& of(size_t block, size_t op) const { return modules_[block][op]; }
+  const LinearModule& head() const { return modules_.back()[0][0]; }
+  // These are for a traced model: one of its parameters, and the type that the model as a whole is said to have.
+  const LinearModule& of_traced(size_t parameter) const { return traced_[parameter]; }
+  DType traced_dtype() const { return traced_dtype_; }
   auto begin() { return all_.begin(); }
   auto end() { return all_.end(); }
   size_t size() const { return all_.size(); }
@@ -76,7 +81,11 @@ class Weights {
   OperatorModules add_fused_experts(const Operator& op, int64_t hidden, size_t block);
   void add_towers();
   OperatorModules add_experts(const Operator& op, int64_t hidden, size_t block);
+  LinearModule add_score(int64_t in_width, size_t block);
   OperatorModules add_operator(const Operator& op, size_t block);
+  LinearModule add_bare_parameter(const tracing::TracedParameter& parameter, size_t block);
+  LinearModule add_traced_parameter(const tracing::TracedParameter& parameter, size_t block);
+  void add_traced(const tracing::Trace& trace);
 
   const Model& model_;
   const Strategy& strategy_;
@@ -85,6 +94,8 @@ class Weights {
   std::deque<Weight> all_;
   int64_t trainable_elements_ = 0;
   std::vector<std::vector<OperatorModules>> modules_;
+  std::vector<LinearModule> traced_;
+  DType traced_dtype_{};
 };
 
 // A loop over equal experts is emulated in so many groups, each of which holds and saves what its members do.

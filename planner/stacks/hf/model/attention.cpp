@@ -12,14 +12,6 @@ Tensor batched(const Tensor& x, const AttentionCall& call, bool is_head_major) {
   return call.samples > 1 && !is_head_major ? emulation::clone(x) : x;
 }
 
-struct Heads {
-  Tensor query;
-  Tensor key;
-  Tensor value;
-  bool query_is_head_major = false;
-  bool keys_are_head_major = false;
-};
-
 // Each row gets its head's sink as one more score, and is lowered by its largest.
 Tensor softmax_with_sinks(const Tensor& scores, Tensor sinks, const AttentionCall& call) {
   Engine& engine = *scores.engine;
@@ -75,7 +67,7 @@ Attended eager_attention(const Pass& pass, const ops::Attention& op, const Atten
 Tensor flash_attention(const Pass& pass, const ops::Attention& op, const AttentionCall& call, const Heads& heads) {
   const bool is_padded = pass.process.behaviour.is_on(Setting::padded);
   std::array inputs = {heads.query, heads.key, heads.value};
-  const int64_t output_elements = pass.tokens() * op.shape.heads * op.shape.value_width();
+  const int64_t output_elements = call.samples * call.tokens * op.shape.heads * op.shape.value_width();
   if (op.shape.narrower_value_width > 0) inputs[2] = emulation::gather(heads.value, heads.key.elements);
   for (Tensor& input : inputs) {
     input = emulation::to(input, call.dtype);
@@ -139,6 +131,12 @@ Attended run_attention(const Pass& pass, const ops::Attention& op, std::array<co
     heads.query = rotated;
   }
   heads.query_is_head_major = behaviour.dialect.concatenates_after_rope;
+  return attend(pass, op, call, std::move(heads), op.shape.window_tokens > 0 ? pass.window_mask : pass.mask, sinks);
+}
+
+Attended attend(const Pass& pass, const ops::Attention& op, const AttentionCall& call, Heads heads, const Tensor& mask,
+                Weight* sinks) {
+  const Behaviour& behaviour = pass.process.behaviour;
   if (pass.key_value_cache != nullptr) {
     for (Tensor* cached : {&heads.key, &heads.value}) {
       if (behaviour.has(Trait::cache_copies_keys)) *cached = emulation::clone(*cached);
@@ -156,7 +154,6 @@ Attended run_attention(const Pass& pass, const ops::Attention& op, std::array<co
       *repeated = heads.keys_are_head_major ? emulation::repeat(*repeated, times)
                                             : emulation::expanded(*repeated, repeated->elements * times);
   }
-  const Tensor& mask = op.shape.window_tokens > 0 ? pass.window_mask : pass.mask;
   switch (behaviour.attention_for(op)) {
     case Attention::eager:
       return eager_attention(pass, op, call, heads, mask, pass.use(sinks));

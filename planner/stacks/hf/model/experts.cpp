@@ -36,18 +36,6 @@ Tensor gated(const Pass& pass, const ops::Experts& op, const Tensor& gate_up) {
   return gated(pass, op, halves[0], [&halves] { return halves[1]; });
 }
 
-// peft builds an adapted copy of a bare parameter in each forward pass, and the product saves that copy.
-Tensor adapted(const Pass& pass, const LinearModule& module) {
-  Tensor weight = pass.use(module.base.weight);
-  if (module.adapter_in.weight == nullptr || pass.disables_adapters) return weight;
-  Engine& engine = pass.process.engine;
-  const std::array factors = {emulation::to(pass.use(module.adapter_in.weight), weight.dtype),
-                              emulation::to(pass.use(module.adapter_out.weight), weight.dtype)};
-  return engine.record(engine.computed(module.copies * module.in_width * module.out_width, weight.dtype),
-                       {factors[0], factors[1]}, {factors[0], factors[1]},
-                       [](Backward& backward) { backward.make_all(); });
-}
-
 // The wrapper's hooks see the weights of both products, and their adapters, as those of one module.
 template <typename Forward>
 Tensor call_experts(const Pass& pass, const OperatorModules& modules, const Tensor& x, const Forward& forward) {
@@ -64,22 +52,6 @@ Tensor call_experts(const Pass& pass, const OperatorModules& modules, const Tens
                    [&] { return pass.call(both(&LinearModule::adapter_out), x, with_matrices); });
 }
 
-Tensor weighted_sum(const Tensor& rows, const Tensor& shares, int64_t per_token) {
-  const auto of_piece = [per_token](const Tensor& some_rows, const Tensor& their_shares) {
-    Tensor sum = emulation::mul(some_rows, their_shares);
-    sum = emulation::sum(sum, some_rows.elements / per_token);
-    return emulation::to(sum, some_rows.dtype);
-  };
-  const int64_t piece_elements = kWeightedPieceBytes / bytes_of(emulation::promoted(rows.dtype, shares.dtype));
-  if (rows.elements <= piece_elements || !(rows.requires_grad() || shares.requires_grad()))
-    return of_piece(rows, shares);
-  // One piece is played in full, and the others leave only their results and their gradients.
-  const auto pieces = emulation::split(rows, std::array{piece_elements, rows.elements - piece_elements});
-  const Tensor others = rows.engine->record(rows.engine->computed(pieces[1].elements / per_token, rows.dtype),
-                                            {pieces[1]}, {}, [](Backward& backward) { backward.make_all(); });
-  return emulation::cat(others, of_piece(pieces[0], shares));
-}
-
 // One product for all experts. grouped_mm sorts the tokens by expert, and batched_mm copies a matrix for every token.
 Tensor all_at_once(const Pass& pass, const ops::Experts& op, const OperatorModules& modules,
                    const std::array<Tensor, 2>& weights, const Tensor& x, const Tensor& shares) {
@@ -94,6 +66,8 @@ Tensor all_at_once(const Pass& pass, const ops::Experts& op, const OperatorModul
     Tensor weight = weights.at(which);
     if (is_grouped) {
       rows = emulation::to(rows, weight.dtype);
+      if (!weight.storage && !op.weight_is_in_by_out)
+        weight.storage = pass.wrapper.held_by_view(*module.base.weight).storage;
     } else {
       weight = emulation::gather(weight, routed * module.in_width * module.out_width);
     }
@@ -186,6 +160,33 @@ Tensor scores_of(const Pass& pass, const ops::Route& op, const LinearModule& rou
 }
 
 }  // namespace
+
+Tensor adapted(const Pass& pass, const LinearModule& module) {
+  Tensor weight = pass.use(module.base.weight);
+  if (module.adapter_in.weight == nullptr || pass.disables_adapters) return weight;
+  Engine& engine = pass.process.engine;
+  const std::array factors = {emulation::to(pass.use(module.adapter_in.weight), weight.dtype),
+                              emulation::to(pass.use(module.adapter_out.weight), weight.dtype)};
+  return engine.record(engine.computed(module.copies * module.in_width * module.out_width, weight.dtype),
+                       {factors[0], factors[1]}, {factors[0], factors[1]},
+                       [](Backward& backward) { backward.make_all(); });
+}
+
+Tensor weighted_sum(const Tensor& rows, const Tensor& shares, int64_t per_token) {
+  const auto of_piece = [per_token](const Tensor& some_rows, const Tensor& their_shares) {
+    Tensor sum = emulation::mul(some_rows, their_shares);
+    sum = emulation::sum(sum, some_rows.elements / per_token);
+    return emulation::to(sum, some_rows.dtype);
+  };
+  const int64_t piece_elements = kWeightedPieceBytes / bytes_of(emulation::promoted(rows.dtype, shares.dtype));
+  if (rows.elements <= piece_elements || !(rows.requires_grad() || shares.requires_grad()))
+    return of_piece(rows, shares);
+  // One piece is played in full, and the others leave only their results and their gradients.
+  const auto pieces = emulation::split(rows, std::array{piece_elements, rows.elements - piece_elements});
+  const Tensor others = rows.engine->record(rows.engine->computed(pieces[1].elements / per_token, rows.dtype),
+                                            {pieces[1]}, {}, [](Backward& backward) { backward.make_all(); });
+  return emulation::cat(others, of_piece(pieces[0], shares));
+}
 
 Tensor run_router(const Pass& pass, const ops::Route& op, const LinearModule& router, const Tensor& x) {
   Tensor shares = scores_of(pass, op, router, x);

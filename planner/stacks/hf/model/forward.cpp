@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "planner/stacks/hf/model/modules.h"
+#include "planner/stacks/hf/traced/replay.h"
 
 namespace headroom::hf {
 namespace {
@@ -161,6 +162,7 @@ class BlockRun {
       case OperatorKind::gather:
       case OperatorKind::scatter:
       case OperatorKind::loss:
+      case OperatorKind::traced:
       case OperatorKind::add_and_norm:
       case OperatorKind::qkv_rope:
         break;
@@ -230,14 +232,11 @@ Tensor run_layer(Pass pass, size_t block, const Tensor& input) {
   const auto layer = [pass, block](const Tensor& x) {
     return pass.call({}, x, [&] { return BlockRun(pass, block).run(x); });
   };
-  if (process.job.model->blocks[block].layer >= process.strategy.checkpointed_layers) return layer(input);
-  const bool is_selective = process.strategy.checkpointing_is_selective;
-  const bool is_reentrant = process.behaviour.is_on(Setting::use_reentrant) && !is_selective;
-  return emulation::checkpoint(input, layer,
-                               {is_reentrant, is_selective, is_reentrant ? pass.wrapper.leaked_inputs() : nullptr});
+  return run_checkpointed(pass, block, input, layer);
 }
 
-// enable_input_require_grads: checkpointing needs a path for gradients through frozen layers.
+}  // namespace
+
 Tensor requiring_gradient(const Tensor& x) {
   emulation::Leaf source;
   Tensor output = x.engine->record(x, {{.engine = x.engine, .producer = &source}}, {x}, [](emulation::Backward&) {});
@@ -245,7 +244,33 @@ Tensor requiring_gradient(const Tensor& x) {
   return output;
 }
 
-}  // namespace
+Tensor run_checkpointed(const Pass& pass, size_t block, const Tensor& input,
+                        const std::function<Tensor(const Tensor&)>& layer) {
+  const Process& process = pass.process;
+  if (process.job.model->blocks[block].layer >= process.strategy.checkpointed_layers) return layer(input);
+  const bool is_selective = process.strategy.checkpointing_is_selective;
+  const bool is_reentrant = process.behaviour.is_on(Setting::use_reentrant) && !is_selective;
+  return emulation::checkpoint(input, layer,
+                               {is_reentrant, is_selective, is_reentrant ? pass.wrapper.leaked_inputs() : nullptr});
+}
+
+ModelOutput run_last_block(Pass pass, Tensor hidden) {
+  Engine& engine = pass.process.engine;
+  const std::vector<Block>& blocks = pass.process.job.model->blocks;
+  const size_t head = blocks.size() - 1;
+  if (engine.modes.is_training && engine.modes.records_graph) engine.recorder.set_phase(Phase::loss);
+  if (pass.kept_tokens > 0 && pass.kept_tokens < pass.length) {
+    hidden = emulation::slice(hidden, hidden.elements / pass.length * pass.kept_tokens);
+    // The product needs its rows side by side.
+    if (pass.samples > 1) hidden = emulation::clone(hidden);
+    pass.length = pass.kept_tokens;
+  }
+  pass.wrapper.enter_block(head);
+  ModelOutput output =
+      run_head(pass, blocks[head].operators[0].as<ops::Loss>(), pass.process.weights.of(head, 0)[0], hidden);
+  pass.wrapper.leave_block(head);
+  return output;
+}
 
 ModelOutput run_model(const Process& process, Wrapper& wrapper, const ModelCall& call) {
   Engine& engine = process.engine;
@@ -258,6 +283,11 @@ ModelOutput run_model(const Process& process, Wrapper& wrapper, const ModelCall&
   if (call.fills_cache || (process.behaviour.is_on(Setting::use_cache) && !is_checkpointed))
     pass.key_value_cache = &cache;
 
+  if (process.job.model->trace) {
+    ModelOutput output = run_traced_model(pass);
+    output.key_value_cache = std::move(cache);
+    return output;
+  }
   Tensor hidden;
   Tensor embeddings;
   for (size_t block = 0; block + 1 < blocks.size(); ++block) {
@@ -279,18 +309,7 @@ ModelOutput run_model(const Process& process, Wrapper& wrapper, const ModelCall&
   pass.rope_tables.clear();
   pass.side_values.reset();
 
-  const size_t head = blocks.size() - 1;
-  if (engine.modes.is_training && engine.modes.records_graph) engine.recorder.set_phase(Phase::loss);
-  if (call.kept_tokens > 0 && call.kept_tokens < call.length) {
-    hidden = emulation::slice(hidden, hidden.elements / call.length * call.kept_tokens);
-    // The product needs its rows side by side.
-    if (call.samples > 1) hidden = emulation::clone(hidden);
-    pass.length = call.kept_tokens;
-  }
-  wrapper.enter_block(head);
-  ModelOutput output =
-      run_head(pass, blocks[head].operators[0].as<ops::Loss>(), process.weights.of(head, 0)[0], hidden);
-  wrapper.leave_block(head);
+  ModelOutput output = run_last_block(std::move(pass), std::move(hidden));
   output.key_value_cache = std::move(cache);
   return output;
 }
@@ -317,6 +336,7 @@ std::vector<Tensor> make_model_buffers(const Process& process) {
   const Behaviour& behaviour = process.behaviour;
   const Model& model = *process.job.model;
   const int64_t positions = std::min(model.max_positions, kLongestSequence);
+  if (model.trace) return {process.engine.empty(model.trace->buffer_bytes, DType::byte, MemoryKind::staging)};
   std::vector<Tensor> buffers;
   for (const Block& block : model.blocks) {
     if (block.role != BlockRole::layer) continue;

@@ -94,16 +94,21 @@ Tensor checkpointed_loss(const Pass& pass, const ops::Loss& op, const LinearModu
 
 }  // namespace
 
-ModelOutput run_head(const Pass& pass, const ops::Loss& op, const LinearModule& head, const Tensor& x) {
+Loss loss_of(const Pass& pass) {
   const Behaviour& behaviour = pass.process.behaviour;
-  if (pass.head == Head::logits) return {.logits = project(pass, op, head, x)};
-  if (pass.head == Head::fused_log_probs) return {run_fused_head(pass, head, x)};
   // Evaluation returns the logits, so Liger's loss stands aside. The other frameworks' do only for compute_metrics.
   const bool is_frameworks_own =
       behaviour.choice<LossKernel>(Setting::loss_kernel) != LossKernel::liger || behaviour.has(Trait::trl_chunks_loss);
   const bool needs_logits =
       !pass.process.engine.modes.is_training && (!is_frameworks_own || behaviour.is_on(Setting::eval_samples));
-  const Loss loss = needs_logits ? Loss::plain : behaviour.loss;
+  return needs_logits ? Loss::plain : behaviour.loss;
+}
+
+ModelOutput run_head(const Pass& pass, const ops::Loss& op, const LinearModule& head, const Tensor& x) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  if (pass.head == Head::logits) return {.logits = project(pass, op, head, x)};
+  if (pass.head == Head::fused_log_probs) return {run_fused_head(pass, head, x)};
+  const Loss loss = loss_of(pass);
   if (loss == Loss::fused) return {run_fused_head(pass, head, x)};
   if (behaviour.is_hf && loss == Loss::chunked) return {checkpointed_loss(pass, op, head, x)};
   if (behaviour.is_hf) return transformers_loss(pass, project(pass, op, head, x));

@@ -66,10 +66,22 @@ Tensor run_softcap(Tensor x);
 Tensor run_router(const Pass& pass, const ops::Route& op, const LinearModule& router, const Tensor& x);
 Tensor run_experts(const Pass& pass, const ops::Experts& op, const OperatorModules& modules, const Tensor& x,
                    const Tensor& shares);
+// peft builds an adapted copy of a bare parameter in each forward pass, and the product saves that copy.
+Tensor adapted(const Pass& pass, const LinearModule& module);
+// Sums the `per_token` rows of each token, each times its share.
+Tensor weighted_sum(const Tensor& rows, const Tensor& shares, int64_t per_token);
 Tensor run_convolution(const Pass& pass, const ops::Convolution& op, const Module& module, const Tensor& x);
 Tensor run_delta_rule(const Pass& pass, const ops::DeltaRule& op, const Module& module, const Tensor& heads,
                       const Tensor& strength, const Tensor& decay);
 Tensor run_rope(const Pass& pass, const ops::Rotation& rope, const Tensor& x);
+
+struct Heads {
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  bool query_is_head_major = false;
+  bool keys_are_head_major = false;
+};
 
 struct Attended {
   Tensor output;
@@ -79,12 +91,25 @@ struct Attended {
 Attended run_attention(const Pass& pass, const ops::Attention& op, std::array<const ops::Rotation*, 2> ropes,
                        Weight* sinks, Tensor query, Tensor key, Tensor value);
 
+// The same from the cache on, for queries and keys that are ready.
+Attended attend(const Pass& pass, const ops::Attention& op, const emulation::AttentionCall& call, Heads heads,
+                const Tensor& mask, Weight* sinks);
+
 struct ModelOutput {
   Tensor loss;    // or each token's log-probability
   Tensor logits;  // empty where the loss never builds them
   std::vector<Tensor> key_value_cache;
 };
 ModelOutput run_head(const Pass& pass, const ops::Loss& op, const LinearModule& head, const Tensor& x);
+// Returns the loss that this pass takes, which in evaluation may not be the job's.
+Loss loss_of(const Pass& pass);
+// Runs the head on the tokens that the call keeps, and then whatever the call asks for.
+ModelOutput run_last_block(Pass pass, Tensor hidden);
+// enable_input_require_grads: checkpointing needs a path for gradients through frozen layers.
+Tensor requiring_gradient(const Tensor& x);
+// Runs a layer, under a checkpoint if the job gives this block one.
+Tensor run_checkpointed(const Pass& pass, size_t block, const Tensor& input,
+                        const std::function<Tensor(const Tensor&)>& layer);
 // Runs the head and the loss as one kernel that never builds all logits.
 Tensor run_fused_head(const Pass& pass, const LinearModule& head, const Tensor& x);
 

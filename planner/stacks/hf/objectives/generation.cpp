@@ -66,6 +66,7 @@ void Generator::generate_with_transformers() const {
       {.samples = samples, .length = prompt_tokens, .head = Head::logits, .kept_tokens = 1, .fills_cache = true});
   price_decoding(real(engine_.recorder.mark().launches - launches_before));
 
+  if (output.key_value_cache.empty()) return;
   const DType dtype = output.key_value_cache.front().dtype;
   for (Tensor& cached : output.key_value_cache)
     cached = engine_.empty(cached.elements / prompt_tokens * length, dtype, MemoryKind::activations);

@@ -72,6 +72,8 @@ class Zero3 final : public Wrapper {
     return is_replaced || is_conv1d ? Tensor() : coordinator_.gathered(weight);
   }
 
+  Tensor held_by_view(const Weight& weight) override { return coordinator_.gathered(weight); }
+
   void take_gradient(Weight& weight) override {
     if (updates_in_hooks(process_.strategy.optimizer)) {
       engine_.recorder.wait_for(engine_.recorder.start(Action::all_reduce, Lane::network, weight.bytes()));
