@@ -78,11 +78,11 @@ def peak_rss_bytes(command: Command, statuses: tuple[int, ...]) -> int:
 
 def compare(headroom: Path, llm_analysis_python: Path, rounds: int) -> bool:
     """Prints the table, and returns whether every target is met."""
-    small, rival, large = "fit, 7B on 8", "llm-analysis, 7B on 8", "fit, 405B on 4096"
+    small, peer, large = "fit, 7B on 8", "llm-analysis, 7B on 8", "fit, 405B on 4096"
     small_search, large_search = "plan, 7B on 8", "plan, 405B on 4096"
     commands = {
         small: [str(headroom), *FIT_7B.split()],
-        rival: [str(llm_analysis_python), *LLM_ANALYSIS_7B.split()],
+        peer: [str(llm_analysis_python), *LLM_ANALYSIS_7B.split()],
         large: [str(headroom), *FIT_405B.split()],
         small_search: [str(headroom), *PLAN_7B.split()],
         large_search: [str(headroom), *PLAN_405B.split()],
@@ -100,7 +100,7 @@ def compare(headroom: Path, llm_analysis_python: Path, rounds: int) -> bool:
     for name, each in seconds.items():
         times = f"{min(each) * 1e3:10.1f}{median[name] * 1e3:11.1f}{max(each) * 1e3:10.1f}"
         print(f"{name:24}{times}{rss_bytes[name] / MIB:10.1f}")
-    speedup, slowdown = median[rival] / median[small], median[large] / median[small]
+    speedup, slowdown = median[peer] / median[small], median[large] / median[small]
     targets = {
         f"{speedup:.1f} times as fast as llm-analysis; at least {LEAST_SPEEDUP} wanted": speedup >= LEAST_SPEEDUP,
         f"{rss_bytes[small] / MIB:.1f} MiB; under {MOST_RSS_BYTES // MIB} wanted": rss_bytes[small] < MOST_RSS_BYTES,
@@ -109,7 +109,7 @@ def compare(headroom: Path, llm_analysis_python: Path, rounds: int) -> bool:
         ),
     }
     for name, most_queries in ((small_search, 1), (large_search, MOST_QUERIES_AT_SCALE)):
-        queries = median[name] / median[rival]
+        queries = median[name] / median[peer]
         targets[f"{name} takes {queries:.2f} queries; under {most_queries} wanted"] = queries < most_queries
     targets[f"a search takes {rss_bytes[large_search] / MIB:.1f} MiB; under {MOST_SEARCH_RSS_BYTES // MIB} wanted"] = (
         rss_bytes[large_search] < MOST_SEARCH_RSS_BYTES

@@ -146,10 +146,10 @@ def main() -> int:
     print(f"\nMedian error of {len(trials)} plans: {median_error:.1%} (at most {MOST_MEDIAN_ERROR:.0%})")
     is_met = median_error <= MOST_MEDIAN_ERROR
     for label, (chosen, cap_bytes) in choices.items():
-        rivals = [trial.measured_seconds for trial in trials if trial.peak_bytes <= cap_bytes]
-        excess = chosen.measured_seconds / min(rivals) - 1
+        alternatives = [trial.measured_seconds for trial in trials if trial.peak_bytes <= cap_bytes]
+        excess = chosen.measured_seconds / min(alternatives) - 1
         print(
-            f"Chosen {label}: {' '.join(chosen.name.split())}, {excess:.1%} slower than the fastest of {len(rivals)}"
+            f"Chosen {label}: {' '.join(chosen.name.split())}, {excess:.1%} slower than the fastest of {len(alternatives)}"
             f" (at most {MOST_EXCESS_OF_CHOICE:.0%})"
         )
         is_met = is_met and excess <= MOST_EXCESS_OF_CHOICE

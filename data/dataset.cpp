@@ -15,7 +15,8 @@
 namespace headroom {
 namespace {
 
-constexpr size_t kBatchBytes = 128 * kKiB;  // some milliseconds of work, against a tenth of one to start its thread
+// This is some milliseconds of work, and a thread starts in a tenth of one.
+constexpr size_t kBatchBytes = 128 * kKiB;
 constexpr size_t kMostSamples = INT32_MAX;
 constexpr auto kQuietTime = std::chrono::seconds(2);
 
@@ -313,7 +314,7 @@ DatasetSummary write_samples(const std::string& sources, RecordEncoder& encoder,
 
 std::vector<bool> choose_held_out(const std::vector<bool>& continues_record, const std::vector<uint64_t>& sample_hashes,
                                   double share, uint64_t seed) {
-  constexpr uint64_t kHeldOutStream = 0x68656C64;  // apart from every RandomStream
+  constexpr uint64_t kHeldOutStream = 0x68656C64;  // It differs from every RandomStream.
   // Records count as equal by their first sample, which also keeps together those that differ only further on.
   std::unordered_map<uint64_t, std::optional<bool>> is_held_out;
   for (size_t sample = 0; sample < sample_hashes.size(); ++sample) {

@@ -28,16 +28,16 @@ struct RecordCounts {
   int64_t empty_answers = 0;  // These two kinds of answer are no targets.
   int64_t masked_answers = 0;
   int64_t overlong = 0;           // samples longer than the limit
-  int64_t truncated = 0;          // those of them that lost their end
-  int64_t shortened_prompts = 0;  // those of them that lost a part of their prompt
-  int64_t lost_targets = 0;       // to the limit
-  int64_t divided_records = 0;    // that became several samples
+  int64_t truncated = 0;          // So many of the overlong ones lost their end.
+  int64_t shortened_prompts = 0;  // So many of them lost a part of their prompt.
+  int64_t lost_targets = 0;       // The limit cut so many targets off.
+  int64_t divided_records = 0;    // So many records became several samples.
 };
 
 struct DatasetSummary : RecordCounts {
   // Each entry tells whether that sample comes from the same record as the sample before it.
   std::vector<bool> continues_record;
-  std::map<int64_t, int64_t> samples_by_length;  // before the limit did anything to them
+  std::map<int64_t, int64_t> samples_by_length;  // These are the lengths before any were cut.
 };
 
 // Streams each source in turn through `threads` threads, and keeps its order. If any record is bad, it throws

@@ -13,18 +13,18 @@ namespace headroom {
 
 struct Link {
   std::string name;
-  double bytes_per_second = 0;  // one direction
-  double latency_seconds = 0;   // of one hop
+  double bytes_per_second = 0;  // This is the rate in one direction.
+  double latency_seconds = 0;   // One hop takes this long.
 };
 
 // How near kernels come to a card's peak rates. docs/predictions.md says where the defaults come from.
 struct KernelRates {
   double tensor_efficiency = 0.75;
   double fp32_efficiency = 0.8;
-  double attention_efficiency = 0.45;  // of the peak for its type
+  double attention_efficiency = 0.45;  // It is a share of the peak rate for the type.
   double memory_efficiency = 0.8;
   double launch_seconds = 3e-6;
-  double collective_share = 0.2;  // of the processor, that a collective takes from the arithmetic beside it
+  double collective_share = 0.2;  // A collective takes this share of the processor from the arithmetic.
 };
 
 // Work whose time follows from its bytes. A collective's curve is for each of the ranks - 1 hops, and one rank's share.
@@ -58,8 +58,8 @@ struct Curve {
 // Holds the rates that `headroom calibrate` measured on one rank while all ranks were working.
 struct Calibration {
   int64_t ranks = 0;    // 0: never calibrated
-  int64_t threads = 0;  // of each rank
-  std::string link;     // that the collectives crossed
+  int64_t threads = 0;  // Each rank had so many.
+  std::string link;     // The collectives crossed this link.
   EnumMap<Transfer, Curve> curves;
 };
 
@@ -67,15 +67,15 @@ struct GpuProfile {
   std::string name;
   std::vector<std::string> driver_names;  // words in the name that the driver reports
   int compute_capability = 0;             // 80 is 8.0; 0 is the cpu device
-  int64_t capacity_bytes = 0;             // as PyTorch sees it
-  int64_t context_bytes = 0;              // held by CUDA outside PyTorch's allocator
+  int64_t capacity_bytes = 0;             // This is what PyTorch sees.
+  int64_t context_bytes = 0;              // CUDA holds these outside PyTorch's allocator.
   double fp32_flops_per_second = 0;
   double tensor_flops_per_second = 0;  // dense, 16-bit
   double memory_bytes_per_second = 0;
-  Link link;  // between a node's GPUs
+  Link link;  // It joins the GPUs of a node.
   Link host_link;
-  std::string usual_network = "100gbit";  // of the nodes that the card is sold in
-  bool has_published_speeds = false;      // against which predictions for it were checked
+  std::string usual_network = "100gbit";  // The nodes that the card is sold in have this network.
+  bool has_published_speeds = false;      // Predictions for the card were checked against published runs.
   bool shares_host_memory = false;        // The capacity is then that of the whole machine.
   std::string why_not_trainable;          // It is empty where headroom's own runtime can train.
   KernelRates kernels;
@@ -88,7 +88,7 @@ struct GpuProfile {
 struct HostProfile {
   double memory_bytes_per_second = 0;  // shared by a node's ranks
   double rank_bytes_per_second = 0;    // the most that one rank reaches
-  int64_t process_bytes = 0;           // one rank before it holds any tensor
+  int64_t process_bytes = 0;           // One rank takes this before it holds any tensor.
 };
 
 // Returns the built-in cards that a name such as "4090", "a100-80g" or "Tesla T4" could be.

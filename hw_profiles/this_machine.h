@@ -12,7 +12,7 @@ namespace headroom {
 struct InstalledGpu {
   std::string driver_name;
   int64_t capacity_bytes = 0;
-  int64_t free_bytes = 0;  // the capacity, where the driver does not tell
+  int64_t free_bytes = 0;  // It is the capacity, where the driver does not tell.
   int compute_capability = 0;
   int driver_version = 0;  // This is the newest CUDA that the driver takes, as in 13000.
   // Each of these is 0 where the driver does not tell.

@@ -11,7 +11,7 @@ struct CarriedFlag {
   std::string flag;
   std::string value;  // empty for a switch
   Origin origin;
-  std::string default_of;  // who chose it where the files do not
+  std::string default_of;  // This names who chose the value, where the files did not.
 };
 
 struct LeftBehind {
@@ -24,7 +24,7 @@ struct LeftBehind {
 struct Stop {
   std::string cause;
   Origin origin;
-  std::string flag;            // that lifts it, as in "--data FILE"; empty where none does
+  std::string flag;            // Training can go on with this flag, as in "--data FILE", if there is one.
   bool needs_trainer = false;  // our runtime has nothing like it
 };
 

@@ -14,7 +14,7 @@
 namespace headroom::setup {
 
 struct Document {
-  fs::path path;  // as it is shown
+  fs::path path;  // This is the path as messages show it.
   std::string text;
 
   int64_t line_at(size_t offset) const;
@@ -57,10 +57,10 @@ struct Fact {
   fs::path file;
   int64_t line = 0;
   Syntax syntax = Syntax::prose;
-  Span span;                    // of the value; empty for a flag that has none
-  Span entry;                   // of the key with its value
+  Span span;                    // This covers the value, and is empty for a flag that has none.
+  Span entry;                   // This covers the key and its value.
   bool is_known = true;         // false where it needs a variable that is not set, a command's output, or Python
-  bool is_conditional = false;  // unknown because only some runs have it
+  bool is_conditional = false;  // The value is unknown because only some runs have it.
   bool is_section = false;      // Its entries are facts of their own.
   std::string default_of;       // It names who chose the value where the files do not.
 
@@ -119,7 +119,7 @@ class Facts {
   void add_not_modelled(const std::string& name, const Fact& fact, const std::string& message, bool may_save_memory);
 
   std::vector<Unmodelled> not_modelled;
-  std::vector<Finding> findings;   // of the files' form
+  std::vector<Finding> findings;   // These are about the form of the files.
   std::vector<std::string> notes;  // choices made while reading
 
  private:

@@ -11,7 +11,7 @@ struct ReadSetting {
   std::string flag;  // "--micro-batch", or "--set"
   std::string value;
   Origin origin;
-  std::string default_of;  // who chose it where the files do not; `origin` is then where it could be said
+  std::string default_of;  // This names who chose it. `origin` is then where the files could say it.
 
   // "--micro-batch", or "zero_init"
   std::string name() const { return flag == "--set" ? value.substr(0, value.find('=')) : flag; }
@@ -54,12 +54,12 @@ struct Surroundings {
   std::optional<Objective> objective;
   std::optional<DType> checkpoint_dtype;
   int64_t layers = 0;            // 0 with no model
-  std::optional<Tuning> tuning;  // where a flag gives it
+  std::optional<Tuning> tuning;  // It is set where a flag gives it.
   bool has_bf16 = true;
   bool is_cpu = false;
   int64_t gpus = 0;  // 0 where unknown
   int64_t nodes = 0;
-  int64_t gpus_per_node_here = 0;  // where the card is taken to be this machine's
+  int64_t gpus_per_node_here = 0;  // It is set where the card is taken to be this machine's.
 
   emulation::Versions versions() const { return emulation::versions_of(settings); }
 };

@@ -32,12 +32,12 @@ struct ParameterCut {
 };
 
 struct Parameter {
-  std::string name;  // as transformers saves it
+  std::string name;  // transformers saves it under this name.
   std::vector<int64_t> shape;
   InitialValue initial_value = InitialValue::normal;
-  double initial_deviation = 0;  // of `uniform`, its bound
+  double initial_deviation = 0;  // For `uniform`, this is the bound.
   bool trainable = true;
-  std::vector<std::string> tied_names;  // its other owners
+  std::vector<std::string> tied_names;  // The other modules that share it have these names for it.
   std::optional<ParameterCut> cut;      // `shape` is then one rank's part
   std::optional<Nf4Record> nf4;         // A frozen matrix may be stored so, with its outputs as its rows.
   bool is_transposed = false;           // The model's files then have it the other way round.
@@ -94,7 +94,7 @@ struct SideValue {
 struct Block {
   std::string name;
   BlockRole role{};
-  int64_t layer = 0;  // among the blocks whose role is `layer`
+  int64_t layer = 0;  // It counts the blocks whose role is `layer`.
   size_t group = 0;
   size_t adapter_group = kNone;
   std::vector<int64_t> value_widths;  // value kBlockInput comes from the block before, and the last goes to the next
@@ -127,7 +127,7 @@ struct TowerModule {
 
 // All of a model but its blocks and their parameters.
 struct ModelFacts {
-  std::string name;         // as the user gave it
+  std::string name;         // transformers saves it under this name.
   std::string family;       // config.json's model_type
   std::string base_prefix;  // some checkpoints leave this off their tensors' names
   int64_t layers = 0;
@@ -136,13 +136,13 @@ struct ModelFacts {
   bool max_positions_is_hard = false;  // false for RoPE that merely was not trained further
   std::optional<DType> checkpoint_dtype;
   std::string why_not_native;                   // what the runtime lacks to train it; empty if nothing
-  bool is_approximate = false;                  // an unknown decoder, described as the nearest Llama
-  int64_t undescribed_parameters = 0;           // in the checkpoint, but in no operator
+  bool is_approximate = false;                  // The family is unknown, and is described as the nearest Llama.
+  int64_t undescribed_parameters = 0;           // The checkpoint has these, and no operator uses them.
   std::string why_not_traced;                   // It is set where a trace was wanted, and could not be made.
   std::shared_ptr<const tracing::Trace> trace;  // It is null for a model that is described here.
   bool has_traced_towers = false;
   std::vector<TowerModule> towers;
-  std::optional<Quantization> quantization;  // of the checkpoint
+  std::optional<Quantization> quantization;  // It is set for a checkpoint that is already quantised.
   std::vector<std::string> unread_keys;      // These keys of config.json may bear on shapes, and are not understood.
 
   bool has_towers() const { return !towers.empty() || has_traced_towers; }

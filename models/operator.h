@@ -85,8 +85,8 @@ enum class NormWeight : uint8_t {
 
 // How a router turns scores into shares.
 enum class Routing : uint8_t {
-  softmax,            // over all experts, before the best are chosen
-  softmax_of_chosen,  // over the best alone
+  softmax,            // It is taken over all experts, before the best are chosen.
+  softmax_of_chosen,  // It is taken over the best alone.
   sigmoid,
 };
 
@@ -200,7 +200,7 @@ struct Convolution {
 struct DeltaRule {
   int64_t key_heads = 0;
   int64_t value_heads = 0;
-  int64_t key_width = 0;  // of a head
+  int64_t key_width = 0;  // Each head has so many columns.
   int64_t value_width = 0;
 
   bool operator==(const DeltaRule&) const = default;
@@ -229,7 +229,7 @@ struct Loss {
 };
 
 struct Traced {
-  size_t layer = 0;  // among the trace's
+  size_t layer = 0;  // This is its place among the trace's layers.
   size_t program = 0;
 
   // Layers are compared to find those that cost the same.

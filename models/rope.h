@@ -11,7 +11,7 @@ class JsonFields;
 struct Rope {
   std::vector<double> radians_per_token;  // one for each pair of a head's columns
   double magnitude = 1;
-  bool changes_past_max_positions = false;  // dynamic scaling, which these frequencies do not cover
+  bool changes_past_max_positions = false;  // Dynamic scaling does, and these frequencies do not cover that.
   // LongRoPE has other frequencies for sequences of more than this many tokens.
   int64_t short_tokens = 0;
   std::vector<double> long_radians_per_token;

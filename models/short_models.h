@@ -12,7 +12,7 @@ namespace headroom {
 struct ShortModels {
   std::shared_ptr<const Model> shorter;
   std::shared_ptr<const Model> longer;
-  int64_t periods_left_out = 0;  // of the longer one
+  int64_t periods_left_out = 0;  // The longer model lacks so many periods.
 };
 
 // Returns nothing where the two together would be nearly as deep as the model.

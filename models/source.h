@@ -16,8 +16,8 @@ struct ModelSource {
   std::string config_text;
   std::string config_origin;
   std::string hub_repository;  // empty for a local model
-  fs::path folder;             // of a local model
-  std::string hub_commit;      // of config.json, and so of every other file; empty for a preset
+  fs::path folder;             // Only a local model has one.
+  std::string hub_commit;      // Every file is taken at this commit. A preset has none.
 };
 
 // A path that exists wins over a preset, and a preset over the Hub. Only a Hub id may need the network.
@@ -46,7 +46,7 @@ ModelSource hub_source(const std::string& name, const std::string& repository, c
 // The folder that holds the model's files, after fetching whichever of the wanted ones it has.
 struct WantedFiles {
   bool tokenizer = false;   // tokenizer.json, which offline must be in the cache
-  bool companions = false;  // offline, only those that are
+  bool companions = false;  // Offline, only those that are in the cache are used.
   bool weights = false;
   bool newest = false;  // ask the Hub even where the cache has the model
 };

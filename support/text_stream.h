@@ -23,7 +23,7 @@ class TextStream {
 
   fs::path path_;
   std::ifstream stream_;
-  std::string raw_;  // read, and not yet given out
+  std::string raw_;  // These bytes were read, and are not yet given out.
   int64_t bytes_read_ = 0;
   std::shared_ptr<void> from_utf16_;  // This is an iconv_t, and is null for a file in UTF-8.
 };

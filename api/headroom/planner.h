@@ -10,7 +10,7 @@ namespace headroom::planner {
 
 // A question, as the command takes it. What is left empty or 0 is left out.
 struct Request {
-  std::string model;  // a preset, a Hub id, a folder or a config.json
+  std::string model;  // The model is a preset, a Hub id, a folder or a config.json.
   std::string gpu;    // a name from `headroom gpus`, or a profile file
   int64_t gpus = 0;
   int64_t seq_len = 0;
@@ -29,11 +29,11 @@ struct Finding {
 // A job that does not fit has the figures that it would need.
 struct Answer {
   Verdict verdict = Verdict::invalid;
-  int64_t gpu_used_bytes = 0;  // on the fullest GPU, with the CUDA context and NCCL
+  int64_t gpu_used_bytes = 0;  // This is the fullest GPU's, with the CUDA context and NCCL.
   int64_t gpu_capacity_bytes = 0;
-  int64_t host_bytes = 0;  // on the fullest node
+  int64_t host_bytes = 0;  // This is the fullest node's.
   double step_seconds = 0;
-  std::string flags;  // that state the strategy, as they would be typed
+  std::string flags;  // These flags state the strategy, as they would be typed.
   std::vector<Finding> findings;
   std::string text;  // what the command prints
   std::string json;  // what it prints with --json, which has every figure

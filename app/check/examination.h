@@ -19,9 +19,9 @@ struct Examination {
   std::vector<std::string> words;  // what was read as flags, then the user's own
   std::optional<Answer> answer;    // empty where the model, or something else that matters, is not known
   std::optional<Floor> floor;
-  std::string why_no_model;  // where the files name none, or one that is no language model
+  std::string why_no_model;  // It is set where the files name none, or no language model.
   std::vector<Unmodelled> not_modelled;
-  std::vector<std::string> explanation;  // where there is no answer
+  std::vector<std::string> explanation;  // It stands in where there is no answer.
   std::vector<Finding> findings;         // errors first
 
   // Returns nothing where the files do not say enough for a verdict.

@@ -8,8 +8,8 @@ namespace headroom {
 struct Floor {
   int64_t parameters = 0;
   int64_t gpu_bytes = 0;
-  int64_t host_bytes = 0;          // of a node
-  std::optional<Verdict> verdict;  // only ever a failure
+  int64_t host_bytes = 0;          // It counts one node.
+  std::optional<Verdict> verdict;  // It is a failure, or empty.
 };
 
 // `job` has no model.

@@ -9,7 +9,7 @@ namespace headroom {
 struct Repair {
   setup::Workspace workspace;
   std::vector<fs::path> files;  // These are the user's, after a launch script if one had to be added.
-  Examination examination;      // of the edited files
+  Examination examination;      // It is that of the edited files.
   bool has_edits = false;
   bool had_cure = false;  // Some change would have made the job fit, whether or not the files could take it.
 

@@ -457,7 +457,7 @@ class Training {
   const Flags flags_;
   const TrainFlags& train_;
   const fs::path resumed_plan_;
-  const std::optional<Checkpoint> newest_;  // of the run that is resumed
+  const std::optional<Checkpoint> newest_;  // It is set where a run is resumed.
   Launcher& launcher_;
   const double deadline_unix_seconds_ = deadline_of(train_.time_limit);
   const std::vector<Tracker> trackers_ = parse_trackers(train_.report_to);

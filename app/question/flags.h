@@ -41,7 +41,7 @@ struct HardwareFlags {
   std::optional<std::string> margin;
   std::optional<std::string> offload_dir;
   std::optional<std::string> offload_drive;
-  std::optional<int64_t> launched_threads;  // of a rank that torchrun or srun started, which fixed the counts too
+  std::optional<int64_t> launched_threads;  // It is set in a rank that torchrun or srun started.
 };
 
 struct StrategyFlags {
@@ -119,7 +119,7 @@ struct Flags {
   std::optional<double> max_grad_norm;
   std::optional<std::string> dtype;
   std::string shell;
-  std::optional<std::string> typed_line;  // to complete
+  std::optional<std::string> typed_line;  // This is the line that the shell wants completed.
   std::string allowed;
   std::optional<double> tokens;
   std::vector<std::string> without;

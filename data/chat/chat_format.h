@@ -36,7 +36,8 @@ class ChatFormat {
     jinja::Rendering rendering;
     std::string tagged_text;
     std::vector<size_t> answers;
-    std::vector<size_t> prompt_bytes;  // of each answer, or npos where its prompt is not how the text starts
+    // Each answer has one, or npos where the text does not start with its prompt.
+    std::vector<size_t> prompt_bytes;
   };
 
   jinja::Rendering render_whole(Conversation& conversation) const;

@@ -60,7 +60,7 @@ struct TurnFormat {
   std::string_view header;
   std::string_view content;
   std::string_view end;
-  const char* end_token;  // that the tokenizer must have, if any
+  const char* end_token;  // The tokenizer must have this token, if one is given.
 };
 
 constexpr std::array kTurnFormats = {
@@ -130,7 +130,7 @@ Json generation_config(const fs::path& model_folder) {
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
     if (fields.has(key)) config[key] = source[key];
   }
-  config.erase("_from_model_config");  // which would let config.json's stop id win
+  config.erase("_from_model_config");  // It would let config.json's stop id win.
   return config;
 }
 

@@ -15,8 +15,8 @@ namespace {
 
 using Type = Node::Type;
 
-constexpr int kDeepestNesting = 64;  // of brackets and statements
-constexpr int kDeepestTree = 256;    // where each term of a long sum also counts
+constexpr int kDeepestNesting = 64;  // It counts brackets and statements.
+constexpr int kDeepestTree = 256;    // Each term of a long sum counts too.
 
 // From the loosest to the tightest, all below the comparisons.
 constexpr auto kOperatorLevels = spellings("+ -", "~", "* / // %");
@@ -360,7 +360,7 @@ class Parser {
   size_t position_ = 0;
   int nesting_ = 0;
   int loops_ = 0;
-  int scopes_ = 0;  // macros are supported only outside them, where they need no closure
+  int scopes_ = 0;  // Macros are supported only outside all scopes, where they need no closure.
 };
 
 }  // namespace

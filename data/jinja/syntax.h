@@ -43,7 +43,7 @@ struct Node {
   std::string text;
   std::vector<Node> children;
   Value value;
-  std::string keyword;  // of a named argument
+  std::string keyword;  // A named argument has one.
   int depth = 0;
 };
 

@@ -15,7 +15,7 @@ namespace {
 using Type = Node::Type;
 
 constexpr size_t kLargestSourceBytes = size_t{1} << 20U;
-constexpr int kDeepestCalls = 512;  // nodes being evaluated, through macros too
+constexpr int kDeepestCalls = 512;  // It counts the nodes being evaluated, through macros too.
 // A rendering may do a fixed amount of work, and more for each byte of its variables. Work is counted in bytes made or
 // read, and a step counts as kStepBytes.
 constexpr size_t kStepBytes = 32;

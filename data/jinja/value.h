@@ -115,7 +115,7 @@ std::string to_text(const Value& value);
 struct JsonStyle {
   bool only_ascii = false;
   bool sorts_keys = false;
-  int64_t indent = -1;  // all on one line
+  int64_t indent = -1;  // A negative indent puts all on one line.
   std::string item_separator = ", ";
   std::string key_separator = ": ";
 };

@@ -53,7 +53,7 @@ class BytePairModel {
   void merge_from(size_t first, std::vector<TokenId>& ids) const;
 
   std::unordered_map<std::string, TokenId, TextHash, std::equal_to<>> vocabulary_;
-  std::vector<std::string_view> spellings_;  // by id
+  std::vector<std::string_view> spellings_;  // A token's id is its index.
   std::unordered_map<uint64_t, Merge> merges_;
   // A token's flag is set once the merges were seen to turn its spelling into that token. Most words then take one
   // look-up.
@@ -62,7 +62,7 @@ class BytePairModel {
   TokenId unknown_id_ = -1;                  // without one, unknown letters are dropped
   bool fuses_unknowns_;
   bool takes_whole_words_;
-  bool never_merges_across_words_ = false;  // so a SentencePiece text can be cut before each run of spaces
+  bool never_merges_across_words_ = false;  // A text can then be cut before each run of spaces.
 };
 
 }  // namespace headroom

@@ -18,7 +18,7 @@ struct SentencePieceModel {
     Type type = Type::normal;
   };
 
-  std::vector<Piece> pieces;  // by id
+  std::vector<Piece> pieces;  // A piece's id is its index.
   bool is_byte_pair = false;
   bool falls_back_to_bytes = false;
   bool ends_words_with_spaces = false;

@@ -15,7 +15,7 @@ void take_version(Setting setting, int64_t value, const std::string& whose, cons
 }
 
 // A framework that is not pinned is taken to be as old as the library under it, and the other way round.
-void settle_version_of(const OptionTable& table, bool leads, const Facts& facts, Surroundings& surroundings,
+void settle_version_of(const OptionTable& table, bool is_main, const Facts& facts, Surroundings& surroundings,
                        Reading& reading) {
   const std::optional<Setting> setting = table.version_setting();
   if (!setting) return;
@@ -33,7 +33,7 @@ void settle_version_of(const OptionTable& table, bool leads, const Facts& facts,
   }
   const int64_t release = settings[*setting].value_or(0);
   // The newest PyTorch runs an old framework. The newest transformers does not.
-  if (leads && !settings[library] && library == Setting::transformers &&
+  if (is_main && !settings[library] && library == Setting::transformers &&
       table.library_for(release) < emulation::kNewestTransformers)
     take_version(library, table.library_for(release), fmt::format("the one for that {}", table.title()), facts,
                  surroundings, reading);
@@ -58,9 +58,9 @@ bool is_in_use(const std::string& section, const Facts& facts, Objective objecti
 }  // namespace
 
 void settle_versions(const Facts& facts, Surroundings& surroundings, Reading& reading) {
-  settle_version_of(facts.table(), /*leads=*/true, facts, surroundings, reading);
+  settle_version_of(facts.table(), /*is_main=*/true, facts, surroundings, reading);
   if (uses_trl(facts, surroundings.objective.value_or(Objective::sft)))
-    settle_version_of(table_of(Framework::trl), /*leads=*/false, facts, surroundings, reading);
+    settle_version_of(table_of(Framework::trl), /*is_main=*/false, facts, surroundings, reading);
 }
 
 void apply_defaults(Facts& facts, const Surroundings& surroundings) {

@@ -110,19 +110,19 @@ class LaunchReader {
     const std::vector<ShellCommand> commands = split_script(document_, context);
     const ShellCommand* best = nullptr;
     int64_t best_score = 0;
-    int rivals = 0;
+    int candidates = 0;
     for (const ShellCommand& command : commands) {
       if (!command.is_called && best != nullptr && best->is_called && best_score > 1) break;
       read_srun(command.words);
       const int64_t score = score_of(command);
-      rivals += score > kLauncherScore ? 1 : 0;
+      candidates += score > kLauncherScore ? 1 : 0;
       if (score > 0 && score >= best_score) std::tie(best, best_score) = std::pair(&command, score);
     }
     if (best == nullptr) return read_wrapped_script(commands) || !facts_.under("slurm.").empty();
     read_command(*best, find_launcher(best->words).value_or(Launch{}));
-    if (rivals > 1) {
+    if (candidates > 1) {
       facts_.notes.push_back(fmt::format("{} has {} training commands; this is about the one at line {}",
-                                         document_.path.string(), rivals,
+                                         document_.path.string(), candidates,
                                          document_.line_at(best->words.front().span.begin)));
     }
     return true;

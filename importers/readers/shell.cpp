@@ -417,25 +417,25 @@ class Interpreter {
 
   Shell& shell_;
   ShellVariables& variables_;
-  size_t outer_blocks_;  // which this text cannot close
+  size_t outer_blocks_;  // This text cannot close so many blocks, which were open before it.
   int64_t letters_;
   Scanner scanner_;
   int depth_;
   bool is_as_written_;
 
   std::vector<RawWord> words_;
-  ShellCommand command_;  // its cuts, until it has its words
+  ShellCommand command_;  // It holds only the cuts until the command's words are read.
   size_t indent_ = 0;
   size_t word_end_ = 0;
   std::string here_document_end_;
-  bool expects_more_ = false;    // after a backslash
-  bool is_cut_ = false;          // since the last word
-  bool awaits_command_ = false;  // after && or ||
-  bool is_in_pattern_ = false;   // of a `case`
+  bool expects_more_ = false;    // A backslash came last.
+  bool is_cut_ = false;          // The command was cut after the last word.
+  bool awaits_command_ = false;  // An && or an || came last.
+  bool is_in_pattern_ = false;   // The pattern of a `case` is being read.
 
-  Truth outcome_ = Truth::maybe;  // of the last command
+  Truth outcome_ = Truth::maybe;  // It says whether the last command succeeded.
   Truth loop_runs_ = Truth::maybe;
-  std::vector<std::pair<char, Truth>> lists_;  // each open one's sign, and the outcome to its left
+  std::vector<std::pair<char, Truth>> lists_;  // Each open list has its operator, and the outcome to its left.
 };
 
 }  // namespace

@@ -36,7 +36,7 @@ struct AttentionParts {
   double softcap = 0;
   bool has_rope = true;
   bool has_sinks = false;
-  bool scales_queries = false;   // by their position
+  bool scales_queries = false;   // Each query is scaled by its position.
   bool has_output_gate = false;  // The query's projection also gives a gate for the output.
   bool is_one_projection = false;
   std::optional<double> scale;  // It is usually one over the root of a head's width.

@@ -7,7 +7,7 @@ namespace headroom {
 
 struct LatentDefaults {
   int64_t query_rank = 0;
-  int64_t plain_width = 0;  // of the part of each head that RoPE does not turn
+  int64_t plain_width = 0;  // RoPE does not turn so many columns of each head.
   int64_t value_width = 0;
 };
 

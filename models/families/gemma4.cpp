@@ -190,7 +190,8 @@ class Gemma4 {
   const int64_t layer_input_width_;
   Layer::Value layer_inputs_ = 0;
   std::map<std::pair<bool, int64_t>, ops::Rotation> rotations_;
-  std::array<KeysAndValues, 2> last_made_;  // by the layers that see all tokens, and by those with a window
+  // The layers that see all tokens have one, and those with a window another.
+  std::array<KeysAndValues, 2> last_made_;
 };
 
 }  // namespace

@@ -32,7 +32,7 @@ struct Transfer {
   HttpResponse response;
   const HttpReceiver* receive = nullptr;
   int64_t offset_bytes = 0;
-  std::exception_ptr error;  // may not cross libcurl's frames
+  std::exception_ptr error;  // An exception may not cross libcurl's frames, so it waits here.
 };
 
 size_t on_header(char* data, size_t /*one*/, size_t size, void* state) {

@@ -10,9 +10,9 @@ namespace headroom {
 
 struct HttpResponse {
   int64_t status = 0;                          // 0 where the transfer failed
-  std::string failure;                         // why it did
+  std::string failure;                         // This says why the transfer failed.
   bool is_unreachable = false;                 // No connection could be made at all.
-  std::map<std::string, std::string> headers;  // of the last answer, with names in lower case
+  std::map<std::string, std::string> headers;  // These are the last answer's, with names in lower case.
 
   std::string header(const std::string& name) const;
 };

@@ -7,7 +7,7 @@ namespace headroom {
 
 struct Advice {
   std::vector<Finding> findings;
-  std::vector<Change> changes;  // only where the job runs out of memory
+  std::vector<Change> changes;  // There are some only where the job runs out of memory.
 };
 
 // Names what wastes memory or time. With `seeks_room`, where the job does not fit, it tries each change alone, and if

@@ -200,10 +200,11 @@ Answer answer_plan(const Job& job, const Choices& choices) {
     answer.assumptions.push_back(fmt::format("--tp {} --pp {}, which are not searched once {} is given",
                                              choices.degrees().tensor, choices.degrees().pipeline, cause));
   }
-  const auto as_change = [&](const Prediction& rival) {
-    Change change = change_to(job, answer.prediction.strategy, rival);
+  const auto as_change = [&](const Prediction& alternative) {
+    Change change = change_to(job, answer.prediction.strategy, alternative);
     for (const Setting setting : answer.prediction.strategy.settings.given()) {
-      if (!rival.strategy.settings[setting]) change.flags += fmt::format(" --set {}=default", rule_of(setting).key);
+      if (!alternative.strategy.settings[setting])
+        change.flags += fmt::format(" --set {}=default", rule_of(setting).key);
     }
     change.flags = std::string(trim(change.flags));
     return change;

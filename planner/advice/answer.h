@@ -25,12 +25,12 @@ constexpr auto names_of(Dimension /*tag*/) { return spellings("batch", "seq-len"
 struct Largest {
   Dimension dimension{};
   int64_t value = 0;         // 0 where nothing fits
-  bool is_at_limit = false;  // of the model or of the planner, rather than of memory
+  bool is_at_limit = false;  // The model or the planner sets the limit, and memory does not.
 };
 
 struct WholeJob {
   int64_t updates = 0;
-  double seconds = 0;  // of the updates, with samples of their mean length where that is known
+  double seconds = 0;  // The updates take this long, at the samples' mean length where that is known.
 };
 
 struct Answer {
@@ -39,12 +39,12 @@ struct Answer {
   int64_t trainable_parameters = 0;
   bool was_searched = false;
   std::vector<Finding> findings;
-  std::vector<Change> changes;  // only where the job may not fit
+  std::vector<Change> changes;  // There are some only where the job may not fit.
   std::vector<std::string> assumptions;
   std::vector<std::string> packages;  // The job needs these Python packages beside its stack's own.
   std::optional<Largest> largest;
   CriticalPath waits;
-  int64_t drive_bytes = 0;  // of the fullest node
+  int64_t drive_bytes = 0;  // This is the fullest node's.
   // Only a search that found a plan fills these in.
   std::optional<Change> too_large;
   std::vector<Change> roomier;

@@ -210,30 +210,31 @@ std::string remarks_on(const Change& change) {
 }
 
 std::string rivals_section(const Answer& answer) {
-  const auto relative_time = [&answer](const Change& rival) {
-    return 100 * ((rival.prediction.step_seconds / answer.prediction.step_seconds) - 1);
+  const auto relative_time = [&answer](const Change& alternative) {
+    return 100 * ((alternative.prediction.step_seconds / answer.prediction.step_seconds) - 1);
   };
   std::string text = "Why this plan\n";
-  if (const std::optional<Change>& rival = answer.too_large) {
-    const bool is_host_short = rival->prediction.verdict == Verdict::host_oom;
+  if (const std::optional<Change>& alternative = answer.too_large) {
+    const bool is_host_short = alternative->prediction.verdict == Verdict::host_oom;
     text += wrapped(
         "  ",
         fmt::format(
             "It is the fastest found that fits. More memory would save at most {:.1f}% of the time, with {} on {}: {}",
-            -relative_time(*rival),
-            format_bytes(is_host_short ? rival->prediction.host.peak_bytes : rival->prediction.gpu.peak_used_bytes()),
-            is_host_short ? "the host" : std::string("each ") + device_word(answer.job.cluster), rival->flags));
+            -relative_time(*alternative),
+            format_bytes(is_host_short ? alternative->prediction.host.peak_bytes
+                                       : alternative->prediction.gpu.peak_used_bytes()),
+            is_host_short ? "the host" : std::string("each ") + device_word(answer.job.cluster), alternative->flags));
   } else {
     text += "  None of the others tried is faster, even with more memory.\n";
   }
   if (!answer.roomier.empty()) text += "\nNext best, with more to spare\n";
-  for (const Change& rival : answer.roomier) {
-    const GpuMemory& gpu = rival.prediction.gpu;
-    const int64_t need_bytes = !traits_of(rival.prediction.strategy.stack).caches_freed_memory
+  for (const Change& alternative : answer.roomier) {
+    const GpuMemory& gpu = alternative.prediction.gpu;
+    const int64_t need_bytes = !traits_of(alternative.prediction.strategy.stack).caches_freed_memory
                                    ? gpu.peak_used_bytes()
                                    : gpu.peak_allocated_bytes + gpu.overhead_bytes;
-    text += wrapped(fmt::format("  {:>10}, {:>+6.1f}% time    ", format_bytes(need_bytes), relative_time(rival)),
-                    rival.flags + remarks_on(rival));
+    text += wrapped(fmt::format("  {:>10}, {:>+6.1f}% time    ", format_bytes(need_bytes), relative_time(alternative)),
+                    alternative.flags + remarks_on(alternative));
   }
   return text;
 }

@@ -7,7 +7,7 @@ namespace headroom {
 
 struct FittedProfile {
   GpuProfile profile;
-  double layer_error = 0;  // the median, over the layers that were timed, of the fitted time's relative error
+  double layer_error = 0;  // This is the median relative error of the fitted times of the layers.
 };
 
 // `card` gives the peak rates, the capacity and the links. On the cpu device, the peaks are the rates that were fitted.

@@ -11,7 +11,7 @@ struct CalibrationRequest {
   DeviceKind device{};
   int compute_capability = 0;
   int64_t ranks = 1;
-  int64_t threads = 1;  // of each rank
+  int64_t threads = 1;  // Each rank has so many.
   int64_t capacity_bytes = 0;
   int64_t rounds = 1;
 };
@@ -20,7 +20,7 @@ struct CalibrationRequest {
 struct LayerProbe {
   Model model;
   RuleContext context;
-  bool is_for_products = false;  // in the device's less usual type, for which only their rate is kept
+  bool is_for_products = false;  // It runs in the device's less usual type, and only the products' rate is kept.
 
   const Block& block() const;
 };
@@ -39,7 +39,7 @@ struct Probes {
   // With several ranks, these two are also timed side by side.
   size_t overlapped_layer = 0;
   TransferProbe overlapped_collective;
-  int64_t overlapped_repeats = 6;  // of the collective
+  int64_t overlapped_repeats = 6;  // The collective runs so many times beside the layer.
 };
 
 Probes choose_probes(const CalibrationRequest& request);

@@ -37,7 +37,7 @@ struct Choices {
   Optimizer optimizer = Optimizer::adamw;
   Settings settings;
   OffloadedLayers partial_offload;
-  std::optional<int64_t> shard_ranks;  // searched along with the sharding
+  std::optional<int64_t> shard_ranks;  // It is searched along with the sharding.
   std::optional<int64_t> tensor_ranks;
   std::optional<int64_t> pipeline_stages;
   std::vector<int64_t> stage_layers;     // empty leaves them to be balanced

@@ -41,15 +41,16 @@ struct Cluster {
   DeviceKind device = DeviceKind::cuda;
   GpuProfile gpu;  // its capacity is the job's limit, after --gpu-memory
   HostProfile host;
-  Link network;  // between nodes
+  Link network;  // It joins the nodes.
   int64_t gpus = 1;
   int64_t nodes = 1;
   int64_t threads_per_rank = 1;
   int64_t card_bytes = INT64_MAX;         // the capacity before --gpu-memory
-  std::optional<int64_t> host_ram_bytes;  // of a node; unknown is not judged
-  std::optional<int64_t> margin_bytes;    // of a GPU, to be left free; by default, the prediction's own error
-  bool runs_cuda_source = false;          // The cpu device is to run the source of our CUDA kernels.
-  KernelSet rejected_kernels;             // These failed their check on this card, or were slower than another.
+  std::optional<int64_t> host_ram_bytes;  // It counts one node. Where it is unknown, the host is not judged.
+  // So much of a GPU is to stay free. The default is the prediction's own error.
+  std::optional<int64_t> margin_bytes;
+  bool runs_cuda_source = false;  // The cpu device is to run the source of our CUDA kernels.
+  KernelSet rejected_kernels;     // These failed their check on this card, or were slower than another.
   std::optional<Drive> drive;
 
   bool is_cpu() const { return device == DeviceKind::cpu; }
@@ -61,8 +62,8 @@ struct Workload {
   int64_t seq_len = 0;
   int64_t global_batch = 0;
   bool saves = true;
-  bool clips = true;                 // by the gradients' norm, for which LOMO needs a pass of its own
-  int64_t samples_per_sequence = 1;  // at most; more with packing
+  bool clips = true;                 // Clipping needs the gradients' norm, for which LOMO takes a pass of its own.
+  int64_t samples_per_sequence = 1;  // Packing puts up to so many samples in one sequence.
   bool is_deterministic = false;     // cuda then takes kernels that add in a fixed order, and need more room
 };
 
@@ -164,7 +165,7 @@ struct Strategy {
   Precision precision = Precision::fp32;
   Sharding sharding = Sharding::none;
   Offload offload;
-  int64_t checkpointed_layers = 0;  // the first so many, in the order of layer_turns
+  int64_t checkpointed_layers = 0;  // So many layers are checkpointed, in the order of layer_turns.
   Attention attention = Attention::sdpa;
   Loss loss = Loss::chunked;
   int64_t loss_chunk_tokens = kDefaultLossChunkTokens;

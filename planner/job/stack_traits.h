@@ -15,8 +15,8 @@ struct TimeRange {
 
 struct StackTraits {
   bool is_executed = false;  // `train` runs its schedule. The others are emulations of other people's trainers.
-  std::vector<SettingRule::Scope> setting_scopes;  // beside those of every stack
-  TimeRange time_range;                            // without offload
+  std::vector<SettingRule::Scope> setting_scopes;  // It has these beside the scopes that every stack has.
+  TimeRange time_range;                            // It holds for jobs without offload.
 
   // A loop with no global batch of its own has only a default for the micro-batch.
   bool has_global_batch = false;

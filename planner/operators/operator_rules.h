@@ -10,14 +10,14 @@ namespace headroom {
 
 // The longest micro-batch, and the kernels that it will meet.
 struct RuleContext {
-  int64_t samples = 0;  // of full length
+  int64_t samples = 0;  // So many samples of full length make up the tokens.
   int64_t seq_len = 0;
   DType dtype{};
   Attention attention{};
   int64_t loss_chunk_tokens = 0;
   bool is_cpu = false;
   int64_t threads = 1;
-  int64_t most_samples = 0;  // shorter ones, packed into the same tokens
+  int64_t most_samples = 0;  // Packing puts up to so many shorter ones in the same tokens.
   bool is_deterministic = false;
   int64_t tensor_ranks = 1;
   KernelSet kernels;

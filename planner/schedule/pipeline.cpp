@@ -37,7 +37,7 @@ std::vector<Round> one_forward_one_backward(int64_t stage, int64_t stages, int64
 std::vector<StageStep> play_stages(const Schedule& schedule, const Program RankSchedule::* program,
                                    int64_t most_repeats, const std::function<void(std::span<const StageStep>)>& play) {
   const size_t stages = schedule.stages.size();
-  std::vector<std::vector<StepId>> left(stages);  // the next one last
+  std::vector<std::vector<StepId>> left(stages);  // Each stage's next step is last in its list.
   for (size_t stage = 0; stage < stages; ++stage) {
     (schedule.stages[stage].*program).for_each_step(most_repeats, [&](StepId id, const Step& /*step*/) {
       left[stage].push_back(id);

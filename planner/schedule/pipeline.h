@@ -15,7 +15,7 @@ struct Turn {
   bool is_backward = false;
   bool sends_first = false;  // the last turn's result goes out in the same send/recv, since neither side would wait
   bool sends_last = false;   // its own result goes out at once
-  bool is_final = false;     // of the update
+  bool is_final = false;     // It is the last turn of the update.
 };
 
 // Turns that repeat, as a Section does.

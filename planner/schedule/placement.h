@@ -37,10 +37,10 @@ struct Mesh {
 struct ParameterPlacement {
   int64_t share_rows = 0;
   int64_t share_elements = 0;
-  int64_t share_offset_elements = 0;  // in a buffer that holds one rank's rows of each parameter
-  int64_t whole_offset_elements = 0;  // in a buffer that holds all rows
-  int64_t row_offset = 0;             // in one that holds a value for each of a rank's rows
-  int64_t column_offset = 0;          // in one that holds a value for each column
+  int64_t share_offset_elements = 0;  // This is for a buffer of one rank's rows of each parameter.
+  int64_t whole_offset_elements = 0;  // This is for a buffer of all rows.
+  int64_t row_offset = 0;             // This is for a buffer of one value for each of a rank's rows.
+  int64_t column_offset = 0;          // This is for a buffer of one value for each column.
   // In a buffer of 8-bit moments the share has its codes and then its blocks' scales, or else its values in fp32.
   int64_t coded_offset_bytes = 0;
   int64_t coded_bytes = 0;

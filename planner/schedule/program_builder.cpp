@@ -82,7 +82,7 @@ void ProgramBuilder::free_after_last_use() {
 void ProgramBuilder::order_lanes() {
   struct History {
     std::optional<StepId> writer;
-    EnumMap<Lane, std::optional<StepId>> readers;  // since the writer
+    EnumMap<Lane, std::optional<StepId>> readers;  // These steps have read it since it was last written.
   };
   // Persistent buffers are declared before any other.
   const auto persistent = std::ranges::find_if_not(buffers_, &Buffer::is_persistent) - buffers_.begin();

@@ -65,7 +65,7 @@ struct Buffer {
   // Persistent buffers are allocated once, by the load program, and only they may cross lanes.
   bool is_persistent = false;
   Stream stream = Stream::compute;
-  bool is_on_one_rank = false;  // of each node; otherwise every rank has its own
+  bool is_on_one_rank = false;  // One rank of each node holds it, and not every rank.
   // It stops growing at some number of layers, as a bucket does, so it says nothing of a deeper model.
   bool is_capped = false;
   bool is_page_aligned =
@@ -183,7 +183,7 @@ enum class Guard : uint8_t { always, gradients_are_finite };
 
 struct Cost {
   double flops = 0;
-  double memory_bytes = 0;  // through the memory of the lane's own processor
+  double memory_bytes = 0;  // These pass through the memory of the lane's own processor.
   double link_bytes = 0;    // the size of a copy, or the whole buffer of a collective
   double launches = 0;
   // An operator that works with its tensor group makes this many collectives of `link_bytes`, which may be sums.
@@ -193,11 +193,11 @@ struct Cost {
   // A step that stands for many kernels counts here those that are not part of its `flops`.
   double fp32_flops = 0;
   double pointwise_bytes = 0;
-  double attention_flops = 0;  // in a fused kernel, and not among `flops`
+  double attention_flops = 0;  // A fused kernel does these, and `flops` leaves them out.
   // Python takes this long to issue the step, and may then wait for it to end.
   double interpreter_seconds = 0;
   bool blocks_interpreter = false;
-  bool is_in_turns = false;  // a copy that stands for each rank's, one after another
+  bool is_in_turns = false;  // It is a copy that all ranks make, one after another.
 };
 
 // A step needs this memory only while it runs. Temporaries are ours and exact; the workspace bounds the kernel's own.
@@ -211,8 +211,8 @@ struct Step {
   Lane lane = Lane::compute;
   Phase phase{};
   Guard guard = Guard::always;
-  MeshAxis axis{};        // of a step that communicates
-  uint16_t boundary = 0;  // of a send/recv: between this stage and the next
+  MeshAxis axis{};        // A step that communicates does so along this axis.
+  uint16_t boundary = 0;  // A send/recv runs between this stage and the next.
   size_t group = kNone;
   size_t block = kNone;
   size_t op = kNone;
@@ -289,7 +289,7 @@ struct RankSchedule {
   bool can_queue_ahead = false;
   bool updates_before_norm = false;  // Some weights change before the gradients are known to be finite.
   Program load;
-  Program first_step;  // where it differs from later ones
+  Program first_step;  // It is empty unless the first update differs from later ones.
   Program step;        // one update
   Program evaluate;    // one micro-batch
   Program save;
@@ -304,7 +304,7 @@ struct RankSchedule {
 
 struct AllocatorSettings {
   bool has_expandable_segments = true;
-  bool releases_cache = false;      // and tries again, before it fails
+  bool releases_cache = false;      // It does so, and tries again, before it fails.
   int64_t largest_split_bytes = 0;  // max_split_size_mb; 0 is no limit
   // A freed block that waits for another stream then counts as allocated, as it does in PyTorch's "active" bytes.
   bool counts_waiting_blocks = false;
@@ -313,11 +313,12 @@ struct AllocatorSettings {
 struct Schedule {
   Mesh mesh;
   AllocatorSettings allocator;
-  int64_t stages_in_turn = 1;              // GPUs that each do as much as the rank described, one after another
-  int64_t interpreter_bytes = 0;           // what each process holds beyond LibTorch
-  int64_t communicators = 1;               // NCCL takes its buffers for each
-  std::shared_ptr<const Model> model;      // of the native stack: the job's, with any adapters, as one rank has it
-  std::vector<GroupPlacement> placements;  // by parameter group
+  int64_t stages_in_turn = 1;     // GPUs that each do as much as the rank described, one after another
+  int64_t interpreter_bytes = 0;  // what each process holds beyond LibTorch
+  int64_t communicators = 1;      // NCCL takes its buffers for each
+  // On the native stack, this is one rank's part of the model, with any adapters.
+  std::shared_ptr<const Model> model;
+  std::vector<GroupPlacement> placements;  // Each group of parameters has one.
   std::vector<RankSchedule> stages;
 };
 

@@ -121,7 +121,7 @@ class LifeChecker {
 
   struct Life {
     State state = State::absent;
-    Clock writes;  // the latest on each lane
+    Clock writes;  // It has the latest write on each lane.
     Clock reads;
   };
 

@@ -16,7 +16,7 @@ constexpr auto names_of(Verdict /*tag*/) {
 struct Prediction {
   Strategy strategy;
   Verdict verdict{};
-  Phase phase{};  // of the first failure, or else of the GPU's peak
+  Phase phase{};  // The job first fails in this phase, or else has its GPU's peak in it.
   GpuMemory gpu;
   HostMemory host;
   double step_seconds = 0;

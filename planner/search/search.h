@@ -23,8 +23,8 @@ int64_t largest_card_bytes(const Cluster& cluster);
 // The fastest plan, and the alternatives shown beside it.
 struct Ranking {
   std::optional<Prediction> fastest;
-  std::optional<Prediction> too_large;  // faster still, but it does not fit
-  std::vector<Prediction> roomier;      // each the fastest to leave a good deal more of the GPU free than the last
+  std::optional<Prediction> too_large;  // This plan is faster still, and does not fit.
+  std::vector<Prediction> roomier;      // Each is the fastest to leave much more of the GPU free than the one before.
   bool had_choice = false;
   std::optional<Prediction> nearest;  // Where none fits, a search may already know what find_leanest would return.
 };

@@ -13,7 +13,7 @@ namespace headroom {
 
 struct Allocation {
   int64_t address = 0;
-  int64_t bytes = 0;  // after rounding
+  int64_t bytes = 0;  // This is the size after rounding.
   uint8_t pool = 0;
 };
 
@@ -71,7 +71,7 @@ class CachingAllocatorModel final : public AllocatorModel {
   struct Block {
     int64_t address = 0;
     int64_t bytes = 0;
-    uint32_t previous = kNoBlock;  // in its segment
+    uint32_t previous = kNoBlock;  // This block comes before it in its segment.
     uint32_t next = kNoBlock;
     bool is_free = false;
   };
@@ -119,10 +119,10 @@ class ExpandableSegmentsModel final : public AllocatorModel {
     int64_t end = 0;
     int64_t mapped_end = 0;
     int64_t mapped_bytes = 0;
-    bool has_freed = false;  // since its cache was last released
+    bool has_freed = false;  // A block was freed after the cache was last released.
     boost::container::flat_map<int64_t, int64_t> hole_bytes_by_address;
     boost::container::flat_set<std::pair<int64_t, int64_t>> holes_by_size;
-    std::map<int64_t, int64_t> unmapped_end_by_start;  // before `mapped_end`
+    std::map<int64_t, int64_t> unmapped_end_by_start;  // These are the gaps before `mapped_end`.
 
     void add_hole(int64_t address, int64_t bytes);
     void remove_hole(int64_t address, int64_t bytes);

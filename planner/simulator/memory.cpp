@@ -255,7 +255,7 @@ class Replay {
   const RankSchedule& rank_;
   const std::vector<Buffer>& buffers_;
   const Cluster& cluster_;
-  const int64_t processes_;  // on a node
+  const int64_t processes_;  // One node runs so many.
   const bool releases_cache_;
   const bool counts_waiting_blocks_;
   std::unique_ptr<AllocatorModel> allocator_;

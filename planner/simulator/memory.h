@@ -16,11 +16,11 @@ struct GpuMemory {
   int64_t peak_reserved_bytes = 0;
   int64_t overhead_bytes = 0;  // the CUDA context and NCCL
   int64_t saved_for_backward_bytes = 0;
-  int64_t allocator_retries = 0;  // each empties the cache, and waits for the GPU
+  int64_t allocator_retries = 0;  // Each retry empties the cache, and waits for the GPU.
   // This is the most that is allocated if a temporary cannot reuse the memory that it had the time before.
   int64_t peak_with_stranded_block_bytes = 0;
   Phase peak_phase{};
-  BytesByKind by_kind;  // at the allocated peak
+  BytesByKind by_kind;  // These are live at the peak of allocated memory.
   BytesByPhase by_phase;
   BytesByPhase by_phase_without_workspace;
 
@@ -43,7 +43,7 @@ struct Overflow {
 };
 
 struct MemoryForecast {
-  GpuMemory gpu;  // of the fullest
+  GpuMemory gpu;  // This is the fullest GPU.
   HostMemory host;
   std::vector<GpuMemory> stages;           // empty without a pipeline
   std::optional<Overflow> first_overflow;  // the replay goes on past it, so the peaks are what the job would need

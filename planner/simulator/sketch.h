@@ -10,12 +10,12 @@ struct Sketch {
   Schedule shorter;
   Schedule longer;
   double periods_left_out = 0;
-  double time_factor = 1;  // for what the stage waits for in a pipeline
+  double time_factor = 1;  // It adds what a stage waits for in a pipeline.
   bool bounds_host = true;
 };
 
 struct SketchFigures {
-  BytesByPhase gpu_bytes;  // allocated
+  BytesByPhase gpu_bytes;  // They count allocated memory.
   BytesByPhase host_bytes;
   double step_seconds = 0;
 };

@@ -14,9 +14,9 @@ constexpr double kDiskBytesPerSecond = 5e9;
 
 // Where the rings of one axis lie. All of them run at once.
 struct Rings {
-  double ranks = 1;     // of each
-  double nodes = 1;     // that each passes through
-  double per_node = 1;  // which share that node's network
+  double ranks = 1;     // Each ring has so many.
+  double nodes = 1;     // Each ring passes through so many.
+  double per_node = 1;  // So many rings share one node's network.
 };
 
 Rings rings_of(MeshAxis axis, const Mesh& mesh, const Cluster& cluster) {

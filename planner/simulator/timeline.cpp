@@ -116,9 +116,9 @@ class Player {
   std::vector<Time> finished_at_;
   std::vector<double> seconds_by_step_;  // negative until it is first played
   EnumMap<Lane, Time> lane_free_at_;
-  EnumMap<Lane, Time> busy_;  // in this round
+  EnumMap<Lane, Time> busy_;  // Each lane has worked this long in the current round.
   Time issued_at_;
-  Time taken_from_compute_;  // since that lane's last step
+  Time taken_from_compute_;  // Other lanes have taken this since the compute lane's last step.
 };
 
 // A step that crosses stages starts when the last of them is ready.

@@ -9,8 +9,8 @@ namespace headroom {
 
 // The losses on the evaluation set.
 struct Evaluations {
-  std::string fingerprint;           // of that set, since losses on another cannot be compared
-  std::optional<double> first_loss;  // before the first update
+  std::string fingerprint;           // It identifies the held-out set, since losses on another cannot be compared.
+  std::optional<double> first_loss;  // It was taken before the first update.
   std::optional<double> last_loss;
   std::optional<double> best_loss;
   int64_t best_step = 0;
@@ -19,7 +19,7 @@ struct Evaluations {
 // These figures tell a run that has diverged from one that is noisy. run/divergence.h has the rule.
 struct LossTrend {
   std::optional<double> first_probe_loss;
-  int64_t sequences = 0;  // that have gone into the average
+  int64_t sequences = 0;  // So many have gone into the average.
   double average_loss = 0;
   std::optional<double> lowest_average_loss;
   bool has_diverged = false;

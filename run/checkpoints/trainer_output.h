@@ -13,9 +13,9 @@ struct TrainerOutput {
 
   Kind kind{};
   fs::path folder;
-  std::string command;                   // that converts it
-  std::string advice;                    // whole sentences
-  std::vector<std::string> passed_over;  // newer ones that will not do, each with the cause
+  std::string command;                   // This command converts it.
+  std::string advice;                    // It is in whole sentences.
+  std::vector<std::string> passed_over;  // These newer checkpoints cannot be used, and each says why.
 };
 
 // Looks at the folder and then at its checkpoint-N, newest first. A conversion writes to `output`.

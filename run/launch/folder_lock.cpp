@@ -30,16 +30,16 @@ std::string this_kernel() { return first_line_of("/proc/sys/kernel/random/boot_i
 
 bool is_being_rewritten(const fs::path& file, const std::string& seen, const FolderLock::Options& options) {
   note(fmt::format("Waiting to see whether the run that locked {} is still alive", file.parent_path().string()));
-  for (int beat = 0; beat < options.silent_beats; ++beat) {
+  for (int heartbeat = 0; heartbeat < options.silent_heartbeats; ++heartbeat) {
     std::this_thread::sleep_for(options.heartbeat);
     if (first_line_of(file) != seen) return true;
   }
   return false;
 }
 
-void write_heartbeat(int descriptor, int64_t beat) {
-  const std::string line = fmt::format("{} {:10} {:10}\n", this_kernel(), getpid(), beat);
-  // A beat that a full disk loses is no reason to end the run.
+void write_heartbeat(int descriptor, int64_t heartbeat) {
+  const std::string line = fmt::format("{} {:10} {:10}\n", this_kernel(), getpid(), heartbeat);
+  // A heartbeat that a full disk loses is no reason to end the run.
   if (pwrite(descriptor, line.data(), line.size(), 0) > 0) fdatasync(descriptor);
 }
 
@@ -53,8 +53,9 @@ std::jthread start_heartbeat(int descriptor, std::chrono::milliseconds period) {
     std::mutex mutex;
     std::condition_variable_any wake;
     std::unique_lock lock(mutex);
-    for (int64_t beat = 1; !wake.wait_for(lock, stop, period, [&stop] { return stop.stop_requested(); }); ++beat)
-      write_heartbeat(descriptor, beat);
+    for (int64_t heartbeat = 1; !wake.wait_for(lock, stop, period, [&stop] { return stop.stop_requested(); });
+         ++heartbeat)
+      write_heartbeat(descriptor, heartbeat);
   });
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   return thread;

@@ -20,7 +20,7 @@ class FolderLock {
   struct Options {
     // NFS may show a reader nothing new for some seconds, so the file is opened anew for each look.
     std::chrono::milliseconds heartbeat{1000};
-    int silent_beats = 15;  // After so many, the holder is taken to have been killed.
+    int silent_heartbeats = 15;  // After so many, the holder is taken to have been killed.
     std::function<int(int, int)> lock_file = flock;
   };
 

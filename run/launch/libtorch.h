@@ -12,7 +12,7 @@ struct LibTorch {
   fs::path root;
   std::string version;  // as in "2.11.0+cu130"
   std::string cuda;     // as in "13.0"; empty where there is none, or it is not known
-  std::string python;   // that has it, if any does
+  std::string python;   // This Python has it, if any does.
 
   bool is_new_enough() const;
   std::string describe() const;

@@ -14,7 +14,7 @@ struct DataRequest {
   std::string train_file;  // Both may list several sources.
   std::string eval_file;   // empty for none
   double eval_split = 0;   // the share of the training records to hold out instead
-  uint64_t seed = 0;       // which chooses them
+  uint64_t seed = 0;       // It chooses the records that are held out.
   int64_t seq_len = 0;     // 0 takes it from the data
   bool packs = false;
   std::string chat_template;  // a built-in name or a file; empty for the model's own
@@ -30,13 +30,13 @@ struct DataRequest {
 };
 
 struct PreparedFile {
-  fs::path path;  // of the token file; empty where there is none
+  fs::path path;  // This is the token file, and is empty where there is none.
   int64_t sequences = 0;
   int64_t samples = 0;
   int64_t tokens = 0;
   int64_t targets = 0;
-  uint64_t fingerprint = 0;  // of its contents
-  RecordCounts counts;       // of the file that it was read from
+  uint64_t fingerprint = 0;  // It is a checksum of the file's contents.
+  RecordCounts counts;       // They describe the file that it was read from.
 };
 
 class PreparedData {

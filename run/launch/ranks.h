@@ -21,7 +21,7 @@ constexpr auto names_of(RankTask /*tag*/) { return spellings("train", "calibrate
 struct LocalRank {
   RankTask task{};
   fs::path request;
-  fs::path store;  // which all the ranks share
+  fs::path store;  // All ranks share this file.
   fs::path reply;  // It holds the result, or else the cause of a failure.
   int rank = 0;
 };

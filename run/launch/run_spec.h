@@ -28,14 +28,14 @@ struct Hyperparameters {
   uint64_t seed = 42;
   bool shuffles = true;
   double dpo_beta = 0.1;               // This is TRL's default.
-  double initial_loss_scale = 65'536;  // with fp16
+  double initial_loss_scale = 65'536;  // Only fp16 uses it.
   int64_t save_every_steps = 500;
   int64_t kept_checkpoints = 2;  // Trainer keeps them all
 };
 
 // An empty path is one that this run does without.
 struct RunPaths {
-  fs::path weights;  // none: random weights
+  fs::path weights;  // Where it is empty, the weights start at random.
   fs::path train_tokens;
   fs::path eval_tokens;
   fs::path metrics;
@@ -49,19 +49,19 @@ struct RunPaths {
 };
 
 struct RunSpec {
-  Job job;  // of the cluster, a rank learns only what shapes its schedule
+  Job job;  // A rank learns only as much of the cluster as shapes its schedule.
   Strategy strategy;
   std::string model_config;
   int64_t allocator_limit_bytes = 0;
   Hyperparameters hyperparameters;
   RunPaths paths;
   RunIdentity identity;
-  std::string weights_stamps;  // of the files that the identity was taken from; see file_stamps
+  std::string weights_stamps;  // They are file_stamps of the files that the identity was taken from.
   std::string eval_fingerprint;
   double deadline_unix_seconds = 0;  // 0: none
-  double hang_seconds = 600;         // that a rank may be silent, or in one step
+  double hang_seconds = 600;         // A rank may be silent, or in one step, for this long.
   bool merges = false;               // LoRA's adapters into the weights, at the end
-  bool only_opens_device = false;    // to learn that LibTorch can use it, before weights are fetched
+  bool only_opens_device = false;    // It shows that LibTorch can use the device, before weights are fetched.
 };
 
 std::string encode_run_spec(const RunSpec& spec);
@@ -73,8 +73,8 @@ struct RankReport {
   int64_t gpu_reserved_bytes = 0;
   int64_t gpu_overhead_bytes = 0;
   int64_t host_peak_bytes = 0;
-  int64_t host_growth_bytes = 0;  // since the process was ready to load
-  double step_seconds = 0;        // the median
+  int64_t host_growth_bytes = 0;  // It counts from when the process was ready to load.
+  double step_seconds = 0;        // This is the median.
   double load_seconds = 0;
   Progress progress;    // It has fewer steps than were asked for if the run was stopped.
   std::string failure;  // Why the ranks together gave up, and what to do about it. It is empty if they did not.

@@ -16,9 +16,9 @@ struct RunSummary {
   RankReport measured;  // the fullest GPU, and the host's total
   bool is_finished = true;
   std::string data_counts;           // as JSON text; empty without data
-  std::vector<std::string> changes;  // of settings, since the run that this one resumes
+  std::vector<std::string> changes;  // These settings differ from those of the run that this one resumes.
   fs::path checkpoints;
-  std::string outcome;  // what is now where
+  std::string outcome;  // It says what was saved, and where.
 };
 
 RankReport combine_reports(const std::vector<RankReport>& reports, const Cluster& cluster);

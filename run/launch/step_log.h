@@ -17,16 +17,16 @@ struct Rewards {
 };
 
 struct StepRecord {
-  int64_t step = 0;  // from 1
+  int64_t step = 0;  // It counts from 1.
   double loss = 0;
-  double grad_norm = 0;  // before clipping
+  double grad_norm = 0;  // It is taken before clipping.
   double lr = 0;
   int64_t tokens = 0;
   double seconds = 0;
   std::optional<double> eval_loss;
   std::optional<double> eval_loss_before;  // Only the first update has this.
   std::optional<double> loss_scale;
-  bool is_skipped = false;  // for an overflow
+  bool is_skipped = false;  // The gradients overflowed.
   std::optional<Rewards> rewards;
 };
 

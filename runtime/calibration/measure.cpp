@@ -252,7 +252,7 @@ class Rank {
   const std::unique_ptr<Device> device_;
   const std::unique_ptr<Collectives> collectives_;
   std::vector<Layer> layers_;
-  std::vector<StateBuffers> states_;  // on the device, and on the host
+  std::vector<StateBuffers> states_;  // The device has one, and the host another.
   const std::unique_ptr<Lanes> lanes_;
 };
 

@@ -163,7 +163,7 @@ void ControlStore::give_up(const std::string& message) const {
     try {
       store->compareSet(kGaveUp, std::string(), message);
     } catch (const std::exception&) {
-      return;  // its host went first
+      return;  // The store's host has already ended.
     }
   }).detach();
   // Long enough too for those that wait to look once more, before the store goes with its host.

@@ -121,7 +121,7 @@ class Executor {
   Optimizer optimizer_;
   BufferTable buffers_;
   DriveBuffers drive_;
-  std::vector<float> stored_factors_;  // by block
+  std::vector<float> stored_factors_;  // Each block has one.
   // These three describe buffers of the schedule, and are ordered across lanes by them.
   Readings readings_;
   std::vector<std::vector<Stashed>> stashes_;

@@ -262,10 +262,10 @@ class Update {
   Tensors first_;
   Tensors second_;
   Tensors exchange_;
-  Tensors narrowed_;  // where the same pass is to write 16-bit weights
+  Tensors narrowed_;  // They are set where the same pass is to write 16-bit weights.
   at::Tensor widened_;
   double divisor_;
-  double new_share_;  // in Adafactor's running averages
+  double new_share_;  // A new value has this share in Adafactor's running averages.
 };
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace headroom {
 
 struct UpdateSettings {
   Hyperparameters hyperparameters;
-  int64_t step = 1;  // from 1, and not counting any that were skipped
+  int64_t step = 1;  // It counts from 1, and leaves out the updates that were skipped.
   double lr = 0;
   double loss_scale = 1;
 };

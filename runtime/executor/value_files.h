@@ -62,7 +62,7 @@ struct Holding {
   Parameter parameter;  // It has the name that the tensor is stored by.
   DType dtype{};
   std::vector<Patch> patches;
-  bool is_writer = false;  // of all the ranks that hold it
+  bool is_writer = false;  // Of all the ranks that hold the value, this one writes it.
 };
 
 std::vector<Holding> holdings_of(const Schedule& schedule, int64_t rank, size_t group, size_t index, Rows rows,

@@ -72,7 +72,7 @@ class Watchdog {
   double store_silent_seconds_ = 0;
   std::atomic<const char*> waiting_in_ = nullptr;
   std::atomic<int64_t> own_steps_ = 0;
-  int64_t job_steps_ = 0;  // of all ranks together, as of the last heartbeat
+  int64_t job_steps_ = 0;  // All ranks together had done so many at the last heartbeat.
   bool stops_beating_ = false;
   bool stops_judging_ = false;
   std::thread beater_;

@@ -235,7 +235,7 @@ class Slab {
   at::Tensor entering_;
   at::Tensor key_products_;  // This is L without the strengths.
   at::Tensor attention_;
-  at::Tensor inverse_;  // of I + L
+  at::Tensor inverse_;  // It is the inverse of I + L.
   at::Tensor updates_;
   at::Tensor state_weights_;  // The updates lose this times S.
   at::Tensor leaving_keys_;

@@ -156,12 +156,15 @@ def test_a_plan_shows_its_rivals_and_each_does_what_it_says(stack):
     text = run("plan", *job).stdout
     assert re.search("Why this plan.*Next best", text, re.DOTALL)
     own_flags = re.search(r"^(?:Plan|Set-up) +(.*?)^(?:Needs|Speed)", text, re.DOTALL | re.MULTILINE)[1].split()
-    seconds = [rival["step_seconds"] for rival in (best["faster_but_too_large"], best["speed"], *best["alternatives"])]
+    seconds = [
+        alternative["step_seconds"]
+        for alternative in (best["faster_but_too_large"], best["speed"], *best["alternatives"])
+    ]
     assert len(seconds) > 2
     assert seconds == sorted(seconds)
-    for rival in best["alternatives"]:
-        result = answer("fit", *job, *own_flags, *rival["flags"].split())
-        assert result["speed"]["step_seconds"] == rival["step_seconds"]
+    for alternative in best["alternatives"]:
+        result = answer("fit", *job, *own_flags, *alternative["flags"].split())
+        assert result["speed"]["step_seconds"] == alternative["step_seconds"]
         assert result["gpu"]["peak_allocated_bytes"] < 0.8 * best["gpu"]["peak_allocated_bytes"]
 
 

@@ -15,7 +15,7 @@ int no_flock(int /*descriptor*/, int /*operation*/) {
 
 TEST(FolderLock, KeepsASecondRunOutWhereThereIsNoFlock) {
   const ScratchFolder folder;
-  const FolderLock::Options options{std::chrono::milliseconds(5), /*silent_beats=*/10'000, no_flock};
+  const FolderLock::Options options{std::chrono::milliseconds(5), /*silent_heartbeats=*/10'000, no_flock};
   {
     const FolderLock first(folder.path(), options);
     EXPECT_THROW(FolderLock(folder.path(), options), InputError);
@@ -27,7 +27,7 @@ TEST(FolderLock, KeepsASecondRunOutWhereThereIsNoFlock) {
 TEST(FolderLock, TakesOverFromARunThatWasKilledOnAnotherNode) {
   const ScratchFolder folder;
   write_file_atomically(folder.path() / kLockFile, "another-node 1 1\n");
-  const FolderLock lock(folder.path(), {std::chrono::milliseconds(5), /*silent_beats=*/3});
+  const FolderLock lock(folder.path(), {std::chrono::milliseconds(5), /*silent_heartbeats=*/3});
   EXPECT_FALSE(read_text_file(folder.path() / kLockFile).starts_with("another-node"));
 }
 

@@ -12,15 +12,15 @@ namespace headroom::report {
 struct Entry {
   std::string key;    // in lower case, with hyphens
   std::string name;   // the key as typed
-  std::string place;  // for errors: the flag, or the file, line and key
+  std::string place;  // Errors cite this: the flag, or the file, line and key.
   std::string text;
-  std::vector<Entry> children;  // those of a list have no key
+  std::vector<Entry> children;  // The items of a list have no key.
 
   bool is_empty() const { return text.empty() && children.empty(); }
   // Each throws InputError where the value has another shape.
   const std::string& scalar() const;
-  std::vector<Entry> items() const;  // a list's, or those between the commas of a text
-  std::vector<Entry> pairs() const;  // a map's, or those of "a=1,b=2"; an item that is no pair has no key
+  std::vector<Entry> items() const;  // Returns a list's items, or the parts of a text between commas.
+  std::vector<Entry> pairs() const;  // Returns a map's pairs, or those of "a=1,b=2". A lone item has no key.
 
   [[noreturn]] void reject(std::string_view cause) const;
 };

@@ -69,7 +69,7 @@ Question resolve(const Words& words) { return resolve_question(parse_flags(words
 
 struct Resolved {
   Question question;
-  std::string refusal;  // if there is one, the question is another stack's
+  std::string refusal;  // If this is set, the question is for another stack.
 };
 
 // A job that only some stacks refuse gets an answer. A job that every stack refuses is bad input.

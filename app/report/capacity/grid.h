@@ -17,18 +17,18 @@ struct Task {
   int64_t seq_len = 0;
   Tuning tuning{};
   Stack stack{};
-  double tokens = 0;                    // over all epochs
-  std::optional<int64_t> global_batch;  // where the data is smaller than the usual one
+  double tokens = 0;                    // It counts all epochs.
+  std::optional<int64_t> global_batch;  // It is set where the data is smaller than the usual batch.
 };
 
 // So many GPUs of a type, or a server.
 struct Machine {
   size_t series = 0;  // the types are numbered first, and then the servers
-  std::string name;   // of the series
+  std::string name;   // It names the series.
   std::string gpu;
   int64_t gpus = 1;
   std::optional<size_t> server;
-  std::optional<double> cost_per_hour;  // of all of it, while it trains
+  std::optional<double> cost_per_hour;  // The whole machine costs this while it trains.
   bool is_measured = false;
 };
 
@@ -47,9 +47,9 @@ struct RunEstimate {
 struct Cell {
   size_t machine = 0;
   std::string command;           // `headroom plan ...`
-  std::optional<Answer> answer;  // without advice; empty where the stack lacks what the task needs
+  std::optional<Answer> answer;  // It has no advice, and is empty where the stack lacks what the task needs.
   std::string problem;           // why it does not run: what is short and by how much, or what rules it out
-  Stack capable_stack{};         // the task's own, or else one that has what it lacks
+  Stack capable_stack{};         // This is the task's own stack, or else one that has what that lacks.
   std::optional<RunEstimate> run;
 
   // `plan`'s, or "unsupported".

@@ -262,7 +262,7 @@ class RequestReader {
   const ReportFlags& flags_;
   Request request_;
   MoneyReader money_;
-  std::map<std::string, double> rents_;  // by GPU; the one with no name is for all the others
+  std::map<std::string, double> rents_;  // The keys are GPUs, and the empty one stands for all others.
 };
 
 }  // namespace

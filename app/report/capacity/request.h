@@ -12,7 +12,7 @@ namespace headroom::report {
 
 struct GpuType {
   std::string name;
-  std::optional<double> price_per_hour;  // to rent one
+  std::optional<double> price_per_hour;  // One GPU costs this to rent.
 };
 
 struct Server {
@@ -46,7 +46,7 @@ struct Request {
   std::optional<double> price_per_kilowatt_hour;
   std::string currency;
 
-  std::map<std::string, std::string> places;  // of each flag that a key of the file stood for
+  std::map<std::string, std::string> places;  // These say where the file set each flag.
 };
 
 // Throws InputError.

@@ -9,17 +9,17 @@
 namespace headroom::report {
 
 struct MemorySample {
-  double at = 0;  // seconds into an update; in any other program, the share of it that is done
+  double at = 0;  // In an update this counts seconds, and elsewhere the share that is done.
   BytesByKind bytes;
   int64_t total_bytes = 0;
-  bool is_peak = false;  // of the whole job
+  bool is_peak = false;  // It marks the peak of the whole job.
 };
 
 // Buffers of one size, kind and origin.
 struct BufferGroup {
   std::string origin;
   MemoryKind kind{};
-  int64_t bytes = 0;  // of each
+  int64_t bytes = 0;  // Each one takes so many.
   int64_t count = 0;
 };
 

@@ -51,7 +51,7 @@ struct TableCell {
 
 struct Row {
   std::vector<TableCell> cells;  // the first names the row
-  std::string remark;            // under the whole row, like the command
+  std::string remark;            // It stands under the whole row, as the command does.
   std::string command;
 };
 
@@ -79,14 +79,14 @@ struct LegendEntry {
 struct Figure {
   std::string title;
   std::string svg;
-  std::string narrow_svg;  // for a phone, where `svg` takes the page's whole width
+  std::string narrow_svg;  // Phones get this, where `svg` would take the page's whole width.
   std::vector<LegendEntry> legend;
   std::string caption;
 };
 
 struct Figures {
   std::vector<Figure> items;
-  std::string title;  // makes them a section of their own
+  std::string title;  // With a title, they are a section of their own.
 };
 
 using Part = std::variant<Heading, Paragraph, Code, Bullets, Facts, Tables, Figures>;

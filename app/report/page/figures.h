@@ -26,7 +26,8 @@ std::string format_percent(double share);
 std::string format_gib(int64_t bytes);  // 14.2 GiB; smaller sizes in their own unit
 std::string format_time(double seconds);
 std::string format_money(double amount, std::string_view currency);
-std::string format_price(double amount, std::string_view currency);  // one that the user gave, so not rounded
+// The user gave this price, so it is not rounded.
+std::string format_price(double amount, std::string_view currency);
 
 // The low and the high end: 1.8–3.1 days.
 std::string format_figures(const Range& range);

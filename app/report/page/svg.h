@@ -62,7 +62,7 @@ struct Axis {
   double high = 1;
   bool is_logarithmic = false;
   std::vector<double> ticks;
-  std::function<std::string(double)> format;  // short figures, if empty
+  std::function<std::string(double)> format;  // Where it is empty, figures are written short.
 
   double share(double value) const;
 };

@@ -14,7 +14,7 @@ using Keywords = std::map<std::string, Keyword>;
 struct Call {
   std::string callee;  // as in "transformers.AutoModel.from_pretrained"
   size_t begin = 0;
-  Span inside;  // between the brackets
+  Span inside;  // This covers what lies between the brackets.
   std::vector<Span> positional;
   Keywords keywords;
   std::vector<Span> spread;  // what follows each **
@@ -33,7 +33,7 @@ struct Assignment {
   Span value;
   Span statement;
   bool is_whole = true;   // false for +=, a part of a tuple, or a loop's variable
-  bool is_field = false;  // of a class
+  bool is_field = false;  // It assigns a field of a class.
 };
 
 struct Function {
@@ -86,7 +86,7 @@ class PythonSource {
   struct Statement {
     Span span;
     size_t indent = 0;
-    size_t parent = kNowhere;  // its start
+    size_t parent = kNowhere;  // This is where the parent starts.
   };
 
   void blank_strings_and_comments();

@@ -66,7 +66,7 @@ class PythonValues {
   std::vector<Option> options_;
   std::map<std::string, std::string> unset_;  // what an option is where nothing gives it a value
   bool parses_dataclasses_ = false;
-  std::map<size_t, Truth> called_;  // of each function, within one question
+  std::map<size_t, Truth> called_;  // It says whether each function is called, within one question.
   int depth_ = 0;
   int64_t steps_ = 0;
 };

@@ -11,7 +11,7 @@ inline constexpr size_t kLongestShellValue = size_t{1} << 18U;
 struct ShellScope {
   const Document& script;
   ShellVariables variables;
-  std::vector<Text> arguments;  // of the function that is running; the script's own are taken to be none
+  std::vector<Text> arguments;  // These are the running function's. The script itself is taken to have none.
   bool has_unknown_arguments = false;
 };
 

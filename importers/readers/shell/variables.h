@@ -11,7 +11,7 @@ namespace headroom::setup {
 
 struct ScriptByte {
   char value = 0;
-  uint32_t offset = 0;   // in the script
+  uint32_t offset = 0;   // It counts from the start of the script.
   bool is_known = true;  // false in an expansion that is left as it was written
   bool is_conditional = false;
   bool is_sourced = false;
@@ -57,7 +57,7 @@ class ShellVariables {
   struct OpenBlock {
     Block kind{};
     Values before;
-    std::vector<Values> arms;  // as each that may run leaves them
+    std::vector<Values> arms;  // Each arm that may run leaves the variables so.
     bool may_skip_all = true;
     bool may_run = true;
     bool is_in_arm = false;

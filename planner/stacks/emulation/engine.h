@@ -37,7 +37,7 @@ struct Frame {
   std::vector<Node*> nodes;
   std::function<void()> recompute;
   size_t refilled = 0;
-  bool is_refilling = false;  // or has been refilled
+  bool is_refilling = false;  // It stays set once the nodes have been refilled.
 };
 
 struct Node {
@@ -70,7 +70,7 @@ struct Modes {
   bool offloads_saved = false;
   bool is_capped = false;  // New tensors stop growing with the model's depth, unless they are the optimizer's state.
   std::optional<DType> autocast;
-  MemoryKind kind = MemoryKind::temporaries;  // of new tensors
+  MemoryKind kind = MemoryKind::temporaries;  // New tensors count as this kind.
   Stream stream = Stream::compute;
 };
 
@@ -134,7 +134,7 @@ class Engine {
   std::vector<Tensor> autocast_cache;  // 16-bit copies of weights, until the autocast region ends
   KeptOutputs* kept_outputs = nullptr;
   std::shared_ptr<Frame> frame;
-  BufferId first_buffer_after_saving = 0;  // the first that was made after anything was last saved
+  BufferId first_buffer_after_saving = 0;  // This was the first buffer made after anything was last saved.
 
  private:
   Tensor allocate(int64_t elements, const Buffer& buffer);

@@ -10,7 +10,7 @@ constexpr auto names_of(AttentionKernel /*tag*/) { return spellings("flash", "me
 
 struct AttentionCall {
   int64_t samples = 0;
-  int64_t tokens = 0;  // of each sample
+  int64_t tokens = 0;  // Each sample has so many.
   int64_t heads = 0;
   int64_t kv_heads = 0;
   int64_t head_width = 0;

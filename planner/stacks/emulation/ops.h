@@ -27,7 +27,7 @@ Tensor repeat(const Tensor& x, int64_t times);
 
 Tensor add(const Tensor& left, const Tensor& right);
 Tensor mul(const Tensor& left, const Tensor& right);
-Tensor maximum(const Tensor& x);  // with a constant
+Tensor maximum(const Tensor& x);  // The other operand is a constant.
 Tensor add_constant(const Tensor& x);
 Tensor mul_constant(const Tensor& x);
 Tensor pow(const Tensor& x);

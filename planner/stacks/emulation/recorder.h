@@ -18,7 +18,7 @@ struct Mark {
 // One kernel's matrix products.
 struct Product {
   double flops = 0;
-  double elements = 0;  // of both factors and the result
+  double elements = 0;  // They count both factors and the result.
   DType dtype{};
 };
 

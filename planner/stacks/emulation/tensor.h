@@ -35,7 +35,7 @@ struct Tensor {
   int64_t elements = 0;
   Node* producer = nullptr;  // null where no gradient is needed
   DType dtype{};
-  uint8_t slot = 0;  // among the producer's outputs
+  uint8_t slot = 0;  // This is its place among the producer's outputs.
   bool is_view = false;
 
   explicit operator bool() const { return engine != nullptr; }

@@ -43,12 +43,12 @@ class Behaviour {
   Dialect dialect;
   bool is_hf = false;
   bool uses_deepspeed = false;
-  DType weight_dtype{};  // as the forward pass finds the base model's weights
+  DType weight_dtype{};  // The forward pass finds the base model's weights in this type.
   DType load_dtype{};
   DType checkpoint_dtype{};
   std::optional<DType> autocast;
   const Quantization* stored_quantization = nullptr;  // It is the checkpoint's, where the weights stay so.
-  Loss loss{};                                        // as it really runs
+  Loss loss{};                                        // This loss really runs, whichever was asked for.
 
  private:
   void settle_checkpoint();

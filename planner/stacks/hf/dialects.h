@@ -23,8 +23,8 @@ struct Dialect {
   int64_t fp32_logits_since = 0;
   int64_t fp32_softmax_since = 0;
   int64_t clamped_scores_until = 0;
-  int64_t causal_buffer_until = 0;  // a boolean triangle in each layer
-  int64_t rope_buffer_until = 0;    // cosines and sines for every position, in each layer
+  int64_t causal_buffer_until = 0;  // Each layer had a boolean triangle.
+  int64_t rope_buffer_until = 0;    // Each layer had cosines and sines for every position.
   int64_t rope_tables = 1;          // Gemma 3's windowed layers have their own
   bool has_liger_kernels = false;   // It is in MODEL_TYPE_TO_APPLY_LIGER_FN.
   bool has_fp32_scores = false;
@@ -35,7 +35,7 @@ struct Dialect {
   bool has_scripted_gelu = false;
   bool concatenates_after_rope = false;
   bool flash_always_groups_keys = false;
-  bool has_conv1d = false;           // in place of its layers' Linear
+  bool has_conv1d = false;           // Its layers use Conv1D in place of Linear.
   bool has_mixtral_experts = false;  // They are named w1 to w3.
   // The experts were never modules of their own, so peft does not take a linear layer's name to mean them.
   bool always_fuses_experts = false;

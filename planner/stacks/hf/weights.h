@@ -15,7 +15,7 @@ using emulation::Scoped;
 using emulation::Tensor;
 
 struct Weight {
-  int64_t elements = 0;  // as stored: a quantised matrix packs several values into each element
+  int64_t elements = 0;  // A quantised matrix packs several values into each element.
   int64_t rows = 0;      // 0 for a vector
   int64_t quantized_values = 0;
   DType dtype{};
@@ -24,12 +24,12 @@ struct Weight {
   bool is_embedding = false;
   bool is_idle = false;  // It never gets a gradient, as a tower's does not.
   size_t index = 0;
-  size_t block = 0;  // of its first use
+  size_t block = 0;  // This block is the first to use it.
 
   emulation::Leaf leaf;
-  Tensor on_host;    // between loading and the wrapper's set-up
-  Tensor on_device;  // unless it is sharded
-  Tensor scales;     // of a 4-bit matrix; never sharded
+  Tensor on_host;    // It is held from loading until the wrapper is set up.
+  Tensor on_device;  // It is empty for a sharded weight.
+  Tensor scales;     // A quantised matrix has them, and they are never sharded.
 
   int64_t bytes() const { return elements * bytes_of(dtype); }
 };

@@ -19,7 +19,7 @@ struct Details {
   bool is_collie = false;  // It has Megatron-LM's parallel layers, in plain PyTorch modules under DeepSpeed.
   bool splits_tokens = false;
   DType gradient_dtype{};
-  bool has_gradient_buffer = false;  // otherwise autograd's own gradients are all that there is
+  bool has_gradient_buffer = false;  // Without one, autograd's own gradients are the only ones.
   bool records_streams = false;      // a collective's tensors are not reused until the GPU has caught up
 };
 

@@ -23,7 +23,7 @@ struct Rank {
   const Job& job;
   const Strategy& strategy;
   const Details& details;
-  const Model& model;  // split for the tensor group
+  const Model& model;  // It is already split for the tensor group.
   BlockRange blocks;
   emulation::Engine& engine;
 };

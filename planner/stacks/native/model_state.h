@@ -34,7 +34,7 @@ class ModelState {
   // Fills the group's slot with all its rows.
   void add_fetch(ProgramBuilder& program, size_t group) const;
 
-  void add_clear_gradients(ProgramBuilder& program, size_t group) const;  // once an update
+  void add_clear_gradients(ProgramBuilder& program, size_t group) const;  // Call it once an update.
   void add_before_backward(ProgramBuilder& program, size_t group) const;
   // `is_complete` says that no more will be added to the gradients before the update.
   void add_after_backward(ProgramBuilder& program, size_t group, bool is_complete) const;

@@ -26,7 +26,7 @@ struct StagePlan {
 // A stage's blocks as steps over one micro-batch, with the gathers, offload and reductions between them.
 class StagePasses {
  public:
-  using Values = std::vector<BlockValues>;  // from the stage's first block on
+  using Values = std::vector<BlockValues>;  // It starts at the stage's first block.
 
   StagePasses(const StagePlan& stage, const ModelState& state, const OptimizerSteps& optimizer,
               std::vector<Buffer>& buffers);

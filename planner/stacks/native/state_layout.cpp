@@ -196,7 +196,7 @@ class Layout {
   Slots weight_slots_;
   Slots gradient_slots_;
   Slots weight_staging_;
-  Slots staging_;  // for gradients on their way to the host, and for files
+  Slots staging_;  // Gradients pass through these to the host, and values to files.
   std::array<Slots, 2> widened_;
   std::vector<Slots> drive_slots_;
 };

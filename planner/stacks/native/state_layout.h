@@ -23,14 +23,14 @@ struct Paged {
 // A group has only the buffers that it needs; the others are kNoBuffer.
 struct GroupState {
   Place optimizer_place = Place::device;
-  Stored master;  // what is loaded, updated and saved: the weights themselves, if it would only be a copy beside them
-  BufferId weights = kNoBuffer;         // on the device, in the type of the arithmetic
-  BufferId weight_slot = kNoBuffer;     // all rows, where the device does not keep them
-  BufferId weight_staging = kNoBuffer;  // pinned, where a master on the host is of another type
+  Stored master;                        // It is loaded, updated and saved. Where no copy is needed, it is the weights.
+  BufferId weights = kNoBuffer;         // They are on the device, in the type of the arithmetic.
+  BufferId weight_slot = kNoBuffer;     // It holds all rows, where the device does not keep them.
+  BufferId weight_staging = kNoBuffer;  // It is pinned, and needed where a master on the host has another type.
 
-  BufferId whole_gradients = kNoBuffer;  // what operators add to; fp32, as all gradients are
-  bool has_gradient_slot = false;        // those are a slot, and are reduced after every micro-batch
-  bool is_on_both_ends = false;          // of a pipeline, as tied weights are
+  BufferId whole_gradients = kNoBuffer;  // Operators add to these, which are in fp32.
+  bool has_gradient_slot = false;        // The whole gradients are then a slot, reduced after every micro-batch.
+  bool is_on_both_ends = false;          // The first and last stages both hold it, as they do tied weights.
   BufferId gradient_staging = kNoBuffer;
   BufferId gradients = kNoBuffer;  // This is an update's total. A group that is updated from its slot has none.
 

@@ -180,8 +180,8 @@ class Piece {
   int64_t kv_head_;
   int64_t start_;
   int64_t tokens_;
-  int64_t width_;   // padded
-  int64_t length_;  // padded
+  int64_t width_;   // It includes padding.
+  int64_t length_;  // It includes padding.
   float* free_;
 };
 

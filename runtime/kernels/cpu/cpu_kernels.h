@@ -37,7 +37,7 @@ struct Norm {
   Values input;
   Values weight;
   float* inverse_deviations = nullptr;
-  float* means = nullptr;   // layer norm's alone
+  float* means = nullptr;   // Only a layer norm has them.
   float weight_offset = 0;  // This is added to the weight.
 };
 void norm_forward(const Norm& norm, Values bias, float epsilon, Values output);
@@ -71,7 +71,7 @@ void dequantize_nf4(int64_t count, Nf4Record format, const unsigned char* record
 
 struct Attention {
   AttentionShape shape;
-  std::span<const int64_t> starts;  // of each sample, and the end of the last
+  std::span<const int64_t> starts;  // Each sample has its start, and the end of the last follows.
   Strided query;
   Strided key;
   Strided value;
@@ -90,7 +90,7 @@ struct AdamW {
   double beta2 = 0;
   double epsilon = 0;
   double weight_decay = 0;
-  double gradient_divisor = 1;  // the loss's scale, and clipping
+  double gradient_divisor = 1;  // It undoes the loss's scale, and clips.
   int64_t step = 1;
 };
 AdamWFactors factors_of(const AdamW& settings);

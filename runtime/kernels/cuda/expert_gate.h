@@ -30,7 +30,7 @@ struct GateFactors {
 
 // A row has the gate's values and then the up values, or else the two by turns.
 struct GateLayout {
-  int64_t columns = 0;  // of either
+  int64_t columns = 0;  // The gate and the up values each have so many.
   bool is_interleaved = false;
 
   template <typename Value>

@@ -175,7 +175,7 @@ class BlockRun {
   const Block& block_;
   SmallList<Tensor, 32> values_;
   SmallList<const Operator*, 32> last_user_;
-  std::array<const ops::Rotation*, 2> pending_ropes_{};  // of the queries and the keys
+  std::array<const ops::Rotation*, 2> pending_ropes_{};  // The queries and the keys are yet to be turned by these.
   bool gate_is_activated_ = false;
   size_t gated_value_ = kNone;
   Tensor module_input_;

@@ -14,7 +14,7 @@ enum class Head : uint8_t { loss, logits, fused_log_probs };
 // One call of the model.
 struct ModelCall {
   int64_t samples = 0;
-  int64_t length = 0;  // of each sample, in tokens
+  int64_t length = 0;  // Each sample has so many tokens.
   Head head = Head::loss;
   int64_t kept_tokens = 0;  // The head sees only so many of each sample's last tokens, or all of them where this is 0.
   bool disables_adapters = false;
@@ -22,7 +22,8 @@ struct ModelCall {
 };
 
 struct SideValues {
-  std::map<std::pair<size_t, size_t>, Tensor> values;  // by the block that exports one, and its value there
+  // The key is the block that exports one, and its value there.
+  std::map<std::pair<size_t, size_t>, Tensor> values;
   std::vector<Tensor> graphs;
 };
 
@@ -96,7 +97,7 @@ Attended attend(const Pass& pass, const ops::Attention& op, const emulation::Att
                 const Tensor& mask, Weight* sinks);
 
 struct ModelOutput {
-  Tensor loss;    // or each token's log-probability
+  Tensor loss;    // For some objectives, this is each token's log-probability.
   Tensor logits;  // empty where the loss never builds them
   std::vector<Tensor> key_value_cache;
 };

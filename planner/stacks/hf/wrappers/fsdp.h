@@ -23,8 +23,8 @@ class Fsdp : public Wrapper {
     std::vector<Weight*> weights;
     size_t first_block = 0;
     size_t last_block = 0;
-    bool stays_gathered = false;  // from its forward pass to its backward pass
-    int64_t whole_bytes = 0;      // padded, in the type of the arithmetic
+    bool stays_gathered = false;  // It is not resharded between its forward and its backward pass.
+    int64_t whole_bytes = 0;      // They include padding, and are in the type of the arithmetic.
     int64_t trainable_elements = 0;
     std::vector<Updated> updated;
     std::vector<Tensor> shards;
@@ -64,9 +64,9 @@ class Fsdp : public Wrapper {
   void gather(size_t index, bool is_forward);
   void after_backward(Unit& unit);
 
-  std::vector<Unit> units_;  // in the order in which their forward passes begin
+  std::vector<Unit> units_;  // They are in the order in which their forward passes begin.
   std::vector<size_t> unit_of_block_;
-  std::vector<size_t> finished_units_;  // in this forward pass
+  std::vector<size_t> finished_units_;  // These have finished in the current forward pass.
   std::vector<Tensor> offloaded_gradients_;
   bool synchronizes_ = true;
   bool is_last_ = true;

@@ -149,7 +149,7 @@ class Replicated final : public Wrapper {
   const bool updates_in_backward_;
   const Place optimizer_place_;
   std::vector<std::vector<Updated>> groups_;
-  std::vector<std::pair<size_t, size_t>> slots_;  // in groups_, by weight
+  std::vector<std::pair<size_t, size_t>> slots_;  // Each weight has its place in groups_.
   std::vector<Tensor> kept_;
   std::vector<Tensor> buckets_;
   std::vector<std::pair<Weight*, Tensor>> unsummed_;

@@ -259,7 +259,7 @@ class Zero1Or2 final : public Wrapper {
   const bool has_buckets_;
   const bool overlaps_;
   const Place host_place_;
-  std::vector<int64_t> owned_elements_;  // by weight
+  std::vector<int64_t> owned_elements_;  // This rank owns so many of each weight.
   int64_t touched_elements_ = 0;
   std::vector<Updated> masters_;
   std::vector<Tensor> kept_;

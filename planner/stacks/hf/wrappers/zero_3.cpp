@@ -289,11 +289,11 @@ class Zero3 final : public Wrapper {
   const Place host_place_;
   const Stream stream_;
   Coordinator coordinator_;
-  std::vector<Tensor> shards_;  // by weight, until they are flattened
+  std::vector<Tensor> shards_;  // Each weight has one, until they are flattened.
   std::vector<int64_t> group_elements_;
   int64_t shard_elements_ = 0;
   int64_t largest_shard_elements_ = 0;
-  std::vector<Updated> masters_;  // by sub-group
+  std::vector<Updated> masters_;  // Each sub-group has one.
   std::vector<Tensor> kept_;
   std::vector<Weight*> in_bucket_;
   int64_t bucket_elements_ = 0;

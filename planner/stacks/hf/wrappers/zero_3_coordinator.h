@@ -25,7 +25,7 @@ class Coordinator {
     bool is_persistent = false;
     int64_t fetch = -1;  // the gather in flight, if any
     size_t last_call_fetched_for = 0;
-    std::vector<size_t> calls;  // that use it, in the trace
+    std::vector<size_t> calls;  // These calls of modules use the weight.
   };
   struct Fetch {
     std::vector<Weight*> weights;

@@ -23,9 +23,9 @@ int64_t repeats_of(const Section& section, int64_t grad_accum) {
 
 struct BlockBounds {
   PassSeconds seconds;
-  double once_seconds = 0;  // all but the recomputation
+  double once_seconds = 0;  // This leaves out the recomputation.
   int64_t peak_bytes = 0;
-  std::array<int64_t, 2> kept_bytes{};  // without checkpointing, and with it
+  std::array<int64_t, 2> kept_bytes{};  // The first is without checkpointing, and the second with it.
 };
 
 int64_t peak_bytes_of(const Program& program, const std::vector<Buffer>& buffers) {
@@ -95,7 +95,7 @@ BlockBounds bound_block(const Schedule& empty, size_t block, bool is_trained, co
 }
 
 struct StageBounds {
-  double seconds = 0;  // of one micro-batch, as is the next
+  double seconds = 0;  // This and the next are for one micro-batch.
   int64_t stashed_bytes = 0;
   PlacedBytes bytes;
 };

@@ -26,7 +26,7 @@ double pipelined_seconds(std::span<const double> seconds_by_stage, int64_t micro
 struct PassBounds {
   // Each list has an entry for each activation level.
   struct Stage {
-    std::vector<PlacedBytes> bytes;  // at the peak
+    std::vector<PlacedBytes> bytes;  // These are live at the peak.
     std::vector<int64_t> least_device_bytes_so_far;
   };
 
@@ -38,8 +38,8 @@ struct PassBounds {
   std::vector<PassSeconds> seconds_by_block;
   std::vector<Stage> stages;
   // Each list has an entry for each activation level.
-  std::vector<double> compute_seconds;  // of an update
-  std::vector<double> bubble_seconds;   // the part of that in which the first stage is idle
+  std::vector<double> compute_seconds;  // One update takes this long.
+  std::vector<double> bubble_seconds;   // The first stage is idle for this part of it.
   std::vector<double> stash_seconds;    // that stage's activations take this long to reach the host
 };
 
@@ -50,7 +50,7 @@ struct StateBytes {
 
   PlacedBytes own;
   PlacedBytes slots;
-  PlacedBytes staging;  // which shrinks as well as grows with the level
+  PlacedBytes staging;  // Staging may shrink or grow with the level.
   int64_t drive_bytes = 0;
 };
 
@@ -69,8 +69,8 @@ class Outline {
     double taken_from_compute_seconds = 0;
     Lane lane{};
     OutlinePass pass{};
-    uint32_t block = UINT32_MAX;  // of a pass
-    int64_t turn = 0;             // of its layer, to be checkpointed
+    uint32_t block = UINT32_MAX;  // A step of a pass belongs to this block.
+    int64_t turn = 0;             // Its layer has this place in the order of checkpointing.
     uint32_t first_wait = 0;
     uint32_t end_wait = 0;
   };

@@ -28,7 +28,7 @@ class DegreeSearch {
   };
   struct TensorGroup {
     std::shared_ptr<const Model> model;
-    std::vector<double> sample_seconds_by_block;  // in the largest micro-batch
+    std::vector<double> sample_seconds_by_block;  // They hold for the largest micro-batch.
   };
 
   const TensorGroup& tensor_group(int64_t ranks);
@@ -38,7 +38,7 @@ class DegreeSearch {
   const Job& job_;
   Choices choices_;
   std::map<int64_t, TensorGroup> tensor_groups_;
-  std::vector<Layout> layouts_;  // the simplest first
+  std::vector<Layout> layouts_;  // The simplest comes first.
 };
 
 }  // namespace headroom

@@ -54,7 +54,8 @@ class NativeSearch {
   // These three are for the point's sharding at this level. Its ComputeChoice matters only where an update of one
   // micro-batch needs no total of the gradients.
   size_t layout_index(const Point& point, size_t state_level) const;
-  const std::vector<StateBytes>& state_bytes(const Point& point, size_t state_level);  // by stage
+  // Returns one for each stage.
+  const std::vector<StateBytes>& state_bytes(const Point& point, size_t state_level);
   const Outline& outline(const Point& point, size_t state_level);
   // Returns the least memory of a rank of the first stage, which includes what every plan takes.
   PlacedBytes least_bytes(const Point& point);
