@@ -78,7 +78,8 @@ Step read_step(const Json& json) {
   take(json, "has_graph", step.has_graph);
   take(json, "only_copies_batches", step.only_copies_batches);
   take(json, "terms", step.terms);
-  if (json.contains("turns")) step.loop = {json.at("turns"), json.at("traced_turns"), json.at("outlasts_loop")};
+  if (json.contains("turns"))
+    step.loop = {json.at("turns"), json.at("traced_turns"), json.at("is_middle_turn"), json.at("outlasts_loop")};
   if (json.contains("heads")) {
     step.attention = {json.at("heads"),
                       json.at("kv_heads"),
@@ -111,6 +112,8 @@ Program read_program(const Json& json) {
 TracedParameter read_parameter(const Json& json) {
   TracedParameter parameter{json.at("name"), json.at("shape")};
   take(json, "in_width", parameter.in_width);
+  take(json, "other_owners", parameter.other_owners);
+  take(json, "is_quantizable", parameter.is_quantizable);
   take(json, "is_embedding", parameter.is_embedding);
   take(json, "is_frozen", parameter.is_frozen);
   take(json, "is_idle", parameter.is_idle);
@@ -215,6 +218,7 @@ Trace read_trace(const Json& json) {
   take(json, "most_positions", trace.most_positions);
   take(json, "positions_are_a_table", trace.positions_are_a_table);
   take(json, "firm_length", trace.firm_length);
+  take(json, "firm_multiple", trace.firm_multiple);
   take(json, "has_sdpa", trace.has_sdpa);
   take(json, "has_flash", trace.has_flash);
   take(json, "has_checkpointing", trace.has_checkpointing);

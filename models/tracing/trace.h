@@ -73,6 +73,7 @@ enum class StepKind : uint8_t {
   cross_entropy,
   weighted_sum,  // Sums the outputs of each token's experts.
   linear,
+  adapter,  // Adds any adapter's result to that of a subclass of Linear, whose own code was recorded.
   mask,
   attention,  // The model's eager attention follows, up to `end_of_attention`. A fused kernel replaces those steps.
   end_of_attention,
@@ -84,8 +85,8 @@ enum class StepKind : uint8_t {
 };
 constexpr auto names_of(StepKind /*tag*/) {
   return spellings("input", "parameter", "constant", "operator", "cast", "softmax", "dropout", "cross_entropy",
-                   "weighted_sum", "linear", "mask", "attention", "end_of_attention", "sdpa", "embedded", "enter",
-                   "leave", "layer");
+                   "weighted_sum", "linear", "adapter", "mask", "attention", "end_of_attention", "sdpa", "embedded",
+                   "enter", "leave", "layer");
 }
 
 enum class Autocast : uint8_t { none, lower, raise };
@@ -104,11 +105,12 @@ struct AttentionStep {
   bool keys_are_head_major = false;
 };
 
-// A step in a loop whose turns depend on the shape is recorded for only a few turns, which stand for all.
+// A step in a loop whose turns depend on the shape is recorded for only a few turns.
 struct Loop {
   SizeId turns = 0;
   int64_t traced_turns = 0;
-  bool outlasts = false;  // Python keeps every turn's output until the loop ends.
+  bool is_middle = false;  // This turn also stands for those that were not recorded.
+  bool outlasts = false;   // Python keeps every turn's output until the loop ends.
 };
 
 struct Step {
@@ -127,7 +129,7 @@ struct Step {
   std::optional<Loop> loop;
   std::optional<AttentionStep> attention;
   double dropout = 0;
-  bool is_head = false;
+  bool is_head = false;  // The head begins here, with this step's first input.
   int64_t window_tokens = 0;
   bool is_always_built = false;  // A mask is built even where a fused kernel could do without one.
   size_t index = 0;              // of the argument, or of the layer
@@ -149,7 +151,9 @@ enum class Stage : uint8_t { before_layers, layer, after_layers, head };
 struct TracedParameter {
   std::string name;
   std::vector<int64_t> shape;
-  int64_t in_width = 0;  // It is 0 unless this is the weight of a linear layer.
+  int64_t in_width = 0;      // It is 0 unless this is the weight of a linear layer.
+  int64_t other_owners = 0;  // So many more linear layers share it.
+  bool is_quantizable = false;
   bool is_embedding = false;
   bool is_frozen = false;
   bool is_idle = false;  // The loss has no gradient for it.
@@ -175,7 +179,8 @@ struct Trace {
   int64_t buffer_bytes = 0;
   int64_t most_positions = 0;  // It is 0 where the config states none.
   bool positions_are_a_table = false;
-  int64_t firm_length = 0;  // If it is not 0, longer samples take steps that the programs lack.
+  int64_t firm_length = 0;    // If it is not 0, longer samples take steps that the programs lack.
+  int64_t firm_multiple = 1;  // So do samples whose length is no multiple of this.
   bool has_sdpa = false;
   bool has_flash = false;
   bool has_checkpointing = false;

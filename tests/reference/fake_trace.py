@@ -30,11 +30,13 @@ class TracedJob:
     attention: str = "sdpa"
     experts: str = ""
     autocasts: bool = False
+    has_fp32_weights: bool = False
 
     def flags(self) -> list[str]:
         """Returns the same job for `headroom fit`."""
         text = f"--stack hf --device cpu --gpu-memory 8000GiB --host-ram 16000GiB --gpus 1 --seq-len {self.seq_len}"
-        text += f" --micro-batch {self.samples} --precision pure-bf16 --attention {self.attention} --no-save"
+        precision = ("amp-bf16" if self.autocasts else "fp32") if self.has_fp32_weights else "pure-bf16"
+        text += f" --micro-batch {self.samples} --precision {precision} --attention {self.attention} --no-save"
         text += (
             f" --checkpointing {'full' if self.checkpoints else 'none'} --set autocast={str(self.autocasts).lower()}"
         )
@@ -72,6 +74,9 @@ class _LiveBytes(TorchDispatchMode):  # type: ignore[misc]
         self.live -= size_bytes
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A fake tensor has no value to test. Nothing is then padded, dropped by LayerDrop or infinite.
+        if function is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool:
+            return False
         result = function(*args, **(kwargs or {}))
         for leaf in tree_leaves(result):
             if isinstance(leaf, torch.Tensor):
@@ -91,12 +96,14 @@ def _as_with_real_values() -> Iterator[None]:
 
 def build(config: Json, job: TracedJob) -> Any:
     settings = transformers.AutoConfig.for_model(**config)
-    has_towers = "text_config" in config or "vision_config" in config
+    is_causal = any(name.endswith("ForCausalLM") for name in config.get("architectures") or [])
+    has_towers = ("text_config" in config or "vision_config" in config) and not is_causal
     kind = transformers.AutoModelForImageTextToText if has_towers else transformers.AutoModelForCausalLM
     attention = {"text_config": job.attention} if has_towers else job.attention
     options = {"experts_implementation": job.experts} if job.experts else {}
     with torch.device("meta"):
-        return kind.from_config(settings, dtype=torch.bfloat16, attn_implementation=attention, **options)
+        dtype = torch.float32 if job.has_fp32_weights else torch.bfloat16
+        return kind.from_config(settings, dtype=dtype, attn_implementation=attention, **options)
 
 
 def _with_adapters(model: Any, targets: str) -> Any:

@@ -42,6 +42,11 @@ def linear_widths(module: Any) -> tuple[int, int] | None:
     return (module.weight.shape[0], module.weight.shape[1]) if isinstance(module, Conv1D) else None
 
 
+def is_plain_linear(module: Any) -> bool:
+    """bitsandbytes replaces only these, and no subclass of Linear."""
+    return type(module) is torch.nn.Linear or isinstance(module, Conv1D)
+
+
 def _without_ignored_keys(config: Json) -> Json:
     kept = {key: value for key, value in config.items() if not _IGNORED_KEYS.fullmatch(key)}
     return {key: _without_ignored_keys(value) if isinstance(value, dict) else value for key, value in kept.items()}
@@ -55,7 +60,8 @@ def _auto_class(config: Json) -> Any:
         raise UntraceableError(f"{library} has no such family{remote}")
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family)
     with_towers = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family)
-    if with_towers and (causal is None or with_towers in (config.get("architectures") or [])):
+    named = config.get("architectures") or ([with_towers] if "vision_config" in config else [])
+    if with_towers and (causal is None or with_towers in named):
         return transformers.AutoModelForImageTextToText
     if causal is None:
         raise UntraceableError(f"{library} has no causal language model of that family")

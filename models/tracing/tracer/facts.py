@@ -1,11 +1,12 @@
 """Lists the model's parameters, and what transformers and peft can do with it."""
 
 import importlib.util
+from collections import defaultdict
 from typing import Any
 
 import torch
 
-from .building import Built, linear_widths
+from .building import Built, is_plain_linear, linear_widths
 from .steps import Json
 
 # Before transformers 5, these were the names of routers and of the experts' matrices. Each set is one matrix now.
@@ -41,13 +42,18 @@ def default_lora_targets(family: str) -> list[str]:
 def list_parameters(built: Built, trained: set[int]) -> list[Json]:
     """`trained` has the places of those that the loss has a gradient for."""
     former = _former_modules(built.model)
+    # Of a shared parameter's owners, the embedding comes first.
+    owners: dict[int, dict[Any, str]] = defaultdict(dict)
+    for path, module in sorted(built.model.named_modules(), key=lambda named: named[1] is not built.embedding):
+        for name, parameter in module.named_parameters(path, recurse=False):
+            owners[id(parameter)].setdefault(module, name)
     listed = []
-    for place, (name, parameter) in enumerate(built.model.named_parameters()):
-        path, _, leaf = name.rpartition(".")
-        module = built.model.get_submodule(path)
+    for place, parameter in enumerate(built.parameters):
+        module, name = next(iter(owners[id(parameter)].items()))
         entry: Json = {"name": name, "shape": list(parameter.shape) or [1]}
-        if leaf == "weight" and (widths := linear_widths(module)):
-            entry |= {"in_width": widths[0], "is_head": module is built.head}
+        if name.endswith(".weight") and (widths := linear_widths(module)):
+            entry |= {"in_width": widths[0], "other_owners": len(owners[id(parameter)]) - 1}
+            entry["is_quantizable"] = is_plain_linear(module) and not entry["other_owners"]
         elif isinstance(module, torch.nn.Embedding):
             entry["is_embedding"] = True
         else:

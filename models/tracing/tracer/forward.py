@@ -11,7 +11,7 @@ import transformers
 from transformers import masking_utils
 
 from .attention import attention_around, mask_maker
-from .building import Built, linear_widths
+from .building import Built, is_plain_linear, linear_widths
 from .functions import Functions
 from .layers import Layers
 from .operators import Operators
@@ -32,9 +32,12 @@ class _Modules:
             return self._call(module, *args, **kwargs)
         if id(module) in self._layers.indices and recorder.program is recorder.outer:
             return self._layers.call(recorder, module, (args, kwargs), lambda: self._with_hooks(module, args, kwargs))
-        if len(args) == 1 and not kwargs and (result := self._linear(module, args[0])) is not None:
-            return result
+        widths = linear_widths(module) if len(args) == 1 else None
+        if widths and is_plain_linear(module):
+            return self._linear(module, args[0], widths)
         result = self._with_hooks(module, args, kwargs)
+        if widths and isinstance(result, torch.Tensor):
+            self._add_adapter(module, args[0], result)
         if module is self._built.embedding:
             with recorder.paused():
                 before = recorder.value_of(result)
@@ -45,9 +48,9 @@ class _Modules:
         recorder = self._recorder
         with recorder.paused():
             entry = recorder.add_step("enter", self._first_float((args, kwargs)), parameters=[])
-        recorder.open_modules.append(entry)
-        result = self._call(module, *args, **kwargs)
-        recorder.open_modules.pop()
+            if module is self._built.head and linear_widths(module):
+                entry.facts |= {"is_head": True, "parameters": self._own_parameters(module)}
+        result = recorder.call_module(entry, self._call, module, *args, **kwargs)
         with recorder.paused():
             recorder.add_step("leave", self._first_float(result), parameters=entry.facts["parameters"])
         return result
@@ -58,27 +61,29 @@ class _Modules:
                 return [self._recorder.value_of(tensor)]
         return []
 
-    def _linear(self, module: Any, x: Any) -> Any:
-        """Records a linear layer as one step, since a job may quantise or adapt it. Returns None for other modules."""
+    def _own_parameters(self, module: Any) -> list[int]:
+        return [self._recorder.parameter_of(each) for each in (module.weight, module.bias) if each is not None]
+
+    def _linear(self, module: Any, x: Any, widths: tuple[int, int]) -> Any:
+        """Records a linear layer as one step, since a job may quantise or adapt it."""
         recorder = self._recorder
-        with recorder.paused():
-            widths = linear_widths(module)
-            if widths is None:
-                return None
-            result = self._call(module, x)
-            if not isinstance(result, torch.Tensor) or result.shape != (*x.shape[:-1], widths[1]):
-                return None
-            result = result.detach()
-            is_matrix = x.dim() <= 2
         # The product copies an input whose rows are not evenly spaced.
-        rows = x if is_matrix else x.reshape(-1, widths[0])
+        rows = x if x.dim() <= 2 else x.reshape(-1, widths[0])
         with recorder.paused():
-            own = [recorder.parameter_of(each) for each in (module.weight, module.bias) if each is not None]
-            step = recorder.add_step("linear", [recorder.value_of(rows)], parameters=own)
+            step = recorder.add_step("linear", [recorder.value_of(rows)], parameters=self._own_parameters(module))
             step.facts["is_head"] = module is self._built.head
             step.counts["terms"] = widths[0]
+            result = x.new_empty((*x.shape[:-1], widths[1]))
             recorder.add_output(step, result)
         return result
+
+    def _add_adapter(self, module: Any, x: Any, result: Any) -> None:
+        """A subclass of Linear runs code of its own, after which a job may add an adapter's result."""
+        recorder = self._recorder
+        with recorder.paused():
+            inputs = [recorder.value_of(result), recorder.value_of(x)]
+            step = recorder.add_step("adapter", inputs, parameters=self._own_parameters(module))
+            recorder.add_output(step, result).shares = inputs[0]
 
 
 def _custom_function(recorder: Recorder) -> Any:

@@ -77,6 +77,8 @@ def _probe(call: Call, place: int) -> Gradient | None:
         return None
 
     def allocation(size_bytes: int, dtype: Any) -> Allocation:
+        if dtype.itemsize > 4 and (dtype.is_complex or dtype.is_floating_point):
+            return Allocation(size_bytes // 4, 4)
         return Allocation(size_bytes // dtype.itemsize, 0 if dtype == differentiable[0].dtype else dtype.itemsize)
 
     gradient = Gradient(place)

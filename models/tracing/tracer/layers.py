@@ -46,21 +46,28 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mod", "floordiv", "sub"):
     setattr(_LayerIndex, f"__{_name}__", _noting(f"__{_name}__"))
 
 
+def _what_decides(value: Any) -> Any:
+    """A float changes what a layer does only by being zero, as a rate of dropout may be."""
+    return value != 0 if type(value) is float else repr(value)
+
+
 def _signature_of(layer: Any, index: int, layer_count: int, indices: list[int]) -> Any:
     """Returns all that could make this layer run differently from another, but for its arguments and its `indices`."""
     parts: list[Any] = []
     for module in layer.modules():
         parts.append(type(module))
         for name, value in vars(module).items():
-            if type(value) is int and name.endswith(("layer_idx", "layer_id", "layer_index", "layer_number")):
+            if type(value) is int and name.endswith(("_idx", "_index", "_layer", "layer_id", "layer_number")):
                 watched = vars(module)[name] = _LayerIndex(value)
                 watched.place = len(indices)
                 indices.append(value)
             elif type(value) in _PLAIN or type(value) is float:
-                parts.append(value != 0 if type(value) is float else value)
+                parts.append(_what_decides(value))
             elif name == "config":
                 lists = [each for each in vars(value).values() if isinstance(each, list) and len(each) == layer_count]
-                parts += [repr(each[index]) for each in lists if each != list(range(layer_count))]
+                parts += [
+                    _what_decides(each[index]) for each in lists if type(each[index]) is not int or each[index] != index
+                ]
     return (*parts, *(tuple(parameter.shape) for parameter in layer.parameters()))
 
 
@@ -124,6 +131,10 @@ class Layers:
                     return self._repeat(recorder, step, recorded, tensors)
 
         program = step.callee = recorder.program = Program()
+        # A checkpoint keeps every argument, whether or not the layer uses it.
+        with recorder.paused():
+            for tensor in [tensor for tensor, value in zip(tensors, values, strict=True) if value]:
+                recorder.value_of(tensor)
         _questions.clear()
         result = run()
         with recorder.paused():
@@ -139,8 +150,11 @@ class Layers:
 
             own = self.own_parameters[index]
             result_ids = {id(tensor) for tensor in leaves(result, torch.Tensor)}
+            base_ids = {id(tensor._base) for tensor in leaves(result, torch.Tensor)}
             # A layer that keeps a tensor for later, or takes one that it was not given, is run each time.
-            step.facts["has_side_values"] = not (returned.keys() <= result_ids and set(program.imports) <= set(values))
+            step.facts["has_side_values"] = not (
+                returned.keys() <= result_ids | base_ids and set(program.imports) <= set(values)
+            )
             is_closed = result_ids <= {*returned, *ids} and set(program.parameters) <= set(own) and _is_plain(result)
             if is_closed and not step.facts["has_side_values"]:
                 recorded = _Recorded(

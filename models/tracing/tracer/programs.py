@@ -23,7 +23,23 @@ def _outlasts_loop(program: Program, steps: list[Step]) -> bool:
     """Returns whether what a loop's first turn made here is still alive in its last, as in a list of results."""
     first = steps[0].outputs[0]
     last_turn = program.steps.index(steps[-1])
-    return any(value.freed_at is None or value.freed_at > last_turn for value in program.values if value.owner is first)
+    sharers = {first}
+    for value in program.values[first.index :]:
+        if value.shares in sharers:
+            sharers.add(value)
+    return first.shares is None and any(value.freed_at is None or value.freed_at > last_turn for value in sharers)
+
+
+def _reached_by_gradients(program: Program, gradients: Gradients) -> set[Value | None]:
+    reached: set[Value | None] = set(program.results)
+    for step in reversed(program.steps):
+        if not step.has_graph or not any(value in reached for value in step.outputs):
+            continue
+        if step.kind in ("operator", "function", "write_through"):
+            reached.update(step.inputs[gradient.input] for gradient in gradients.of(step))
+        else:
+            reached.update(value for value in step.inputs if value and value.is_float)
+    return reached
 
 
 class Writer:
@@ -38,6 +54,7 @@ class Writer:
         self._own_sites = next(iter(self._sites.values()))
         self._sites_alone = _by_site(alone) if alone else self._own_sites
         self._factors: dict[Value, list[Factor]] = {}
+        self._reached = _reached_by_gradients(self._program, gradients)
         self._outlasting: dict[int, bool] = {}
 
     def to_json(self) -> Json:
@@ -71,6 +88,7 @@ class Writer:
             counts = tuple((shape, len(steps)) for shape, steps in seen.items())
             written |= {"turns": self._sizes.index_of([self._sizes.fit(counts) or upper_fit(counts)])}
             written |= {"traced_turns": own_turns, "outlasts_loop": self._outlasts(step, seen)}
+            written["is_middle_turn"] = turn == (own_turns - 1) // 2
 
         def fit(dimensions_of: Any) -> list[Factor]:
             dimensions = [
@@ -87,11 +105,13 @@ class Writer:
             )
         written["inputs"] = [value.index if value else -1 for value in step.inputs]
         written["outputs"] = [self._write_output(step, value) for value in step.outputs]
-        if gradients := self._gradients.of(step):
+        # PyTorch frees a graph that leads to no result, such as that of scores which only choose indices.
+        has_graph = step.has_graph and (not step.outputs or any(value in self._reached for value in step.outputs))
+        if has_graph and (gradients := self._gradients.of(step)):
             written["gradients"] = [self._write_gradient(step, gradient) for gradient in gradients]
         if step.kind in ("write_through", "function"):
             written["kind"] = "operator"
-        if not step.has_graph:
+        if not has_graph:
             written["has_graph"] = False
         if step.call and step.call.function is torch.ops.aten.clone.default and step.site not in self._sites_alone:
             written["only_copies_batches"] = True
@@ -112,11 +132,15 @@ class Writer:
         return [place for place, value in floats.items() if value.shape] or list(floats)
 
     def _write_output(self, step: Step, value: Value) -> Json:
-        written: Json = {"value": value.index, "size": self._sizes.index_of(self._factors[value])}
+        # A complex number counts as two floats.
+        floats = max(1, value.dtype.itemsize // 4) if value.is_float else 1
+        written: Json = {"value": value.index, "size": self._sizes.index_of(self._factors[value], floats)}
         if value.shares is not None and step.kind != "cast":
             written |= {"shares": step.inputs.index(value.shares), "is_view": value.is_view}
-        if not value.is_float or value.dtype.itemsize > 4:
+        if not value.is_float:
             written["element_bytes"] = value.dtype.itemsize
+        elif floats > 1:
+            written["type"] = "fp32"
         elif isinstance(value.type_rule, Value):
             written["type_of"] = value.type_rule.index
         elif value.type_rule != "promoted":
@@ -143,15 +167,6 @@ class Writer:
 
 def trained_parameters(program: Program, gradients: Gradients) -> set[int]:
     """Returns the places, in the program's own list, of the parameters that its results have gradients for."""
-    reached: set[Value | None] = set(program.results)
-    found: set[int] = set()
-    for step in reversed(program.steps):
-        if not step.has_graph or not any(value in reached for value in step.outputs):
-            continue
-        if step.kind in ("parameter", "linear"):
-            found.update(step.facts["parameters"])
-        if step.kind in ("operator", "function", "write_through"):
-            reached.update(step.inputs[gradient.input] for gradient in gradients.of(step))
-        else:
-            reached.update(value for value in step.inputs if value and value.is_float)
-    return found
+    reached = _reached_by_gradients(program, gradients)
+    steps = [step for step in program.steps if step.kind in ("parameter", "linear") and step.has_graph]
+    return {place for step in steps if step.outputs[0] in reached for place in step.facts["parameters"]}

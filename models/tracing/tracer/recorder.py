@@ -2,8 +2,9 @@
 
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -15,12 +16,26 @@ from .steps import TRACED_DTYPE, Program, Step, UntraceableError, Value
 MOST_STEPS = 400_000
 
 
-def _site(name: str) -> int:
-    places: list[Any] = [name]
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__package__") != __package__:
-            places += id(frame.f_code), frame.f_lasti
+_places_in_source: dict[tuple[int, int], int] = {}
+
+
+def _place_of(frame: FrameType) -> int:
+    """From Python 3.11 on, the instruction that makes a call changes as the code warms up, and its position does not."""
+    code, instruction = frame.f_code, frame.f_lasti
+    key = id(code), instruction
+    if key not in _places_in_source:
+        positions = getattr(code, "co_positions", None)
+        position = next(islice(positions(), instruction // 2, None)) if positions else instruction
+        _places_in_source[key] = 0 if frame.f_globals.get("__package__") == __package__ else hash((code, position))
+    return _places_in_source[key]
+
+
+def _site(name: str, outer_site: int, outer_frame: FrameType) -> int:
+    places: list[Any] = [name, outer_site]
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame is not outer_frame:
+        if place := _place_of(frame):
+            places.append(place)
         frame = frame.f_back
     return hash(tuple(places))
 
@@ -28,9 +43,10 @@ def _site(name: str) -> int:
 class Recorder:
     def __init__(self, parameters: Sequence[Any]) -> None:
         self.outer = self.program = Program()
+        self._callers = [(0, sys._getframe(1))]
         self.is_paused = False
         self.autocast_is_off = False
-        self.open_modules: list[Step] = []
+        self._open_modules: list[Step] = []
         self.type_source: Any = None  # A new 16-bit tensor has its type from this value.
         self._places = {id(parameter): place for place, parameter in enumerate(parameters)}
         self._live: dict[int, tuple[weakref.ref[Any], Value]] = {}
@@ -45,8 +61,18 @@ class Recorder:
         finally:
             self.is_paused = before
 
+    def call_module(self, entry: Step, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._open_modules.append(entry)
+        self._callers.append((entry.site, sys._getframe()))
+        result = call(*args, **kwargs)
+        self._callers.pop()
+        self._open_modules.pop()
+        return result
+
     def add_step(self, kind: str, inputs: Sequence[Value | None] = (), name: str = "", **facts: Any) -> Step:
-        step = Step(kind, _site(name or kind), list(inputs), facts=facts, has_graph=torch.is_grad_enabled())
+        step = Step(
+            kind, _site(name or kind, *self._callers[-1]), list(inputs), facts=facts, has_graph=torch.is_grad_enabled()
+        )
         self.program.steps.append(step)
         if len(self.program.steps) > MOST_STEPS:
             raise UntraceableError(f"one of its layers takes more than {MOST_STEPS:,} steps")
@@ -107,8 +133,8 @@ class Recorder:
         if self.is_parameter(tensor):
             index = self.parameter_of(tensor)
             # ZeRO-3 gathers a parameter for the module whose code uses it.
-            if index not in self.open_modules[-1].facts["parameters"]:
-                self.open_modules[-1].facts["parameters"].append(index)
+            if index not in self._open_modules[-1].facts["parameters"]:
+                self._open_modules[-1].facts["parameters"].append(index)
         if id(tensor) not in self.program.unowned:
             if self.is_parameter(tensor):
                 step = self.add_step("parameter", parameters=[self.parameter_of(tensor)])

@@ -54,13 +54,6 @@ class Value:
     def is_float(self) -> bool:
         return bool(self.dtype.is_floating_point or self.dtype.is_complex)
 
-    @property
-    def owner(self) -> Value:
-        value = self
-        while value.shares is not None:
-            value = value.shares
-        return value
-
 
 @dataclass(eq=False)
 class Step:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from itertools import dropwhile
 from typing import Any
 
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -22,6 +23,9 @@ _USUAL_SHAPES = [Shape(2, 512), Shape(3, 768), Shape(5, 1025)]
 _LONG_SHAPE = Shape(2, 8192)
 _SHAPES_FOR_FEW_POSITIONS = [Shape(2, 32), Shape(3, 48), Shape(5, 65)]
 _SHAPES_FOR_A_LOOP_OVER_TOKENS = [Shape(2, 4), Shape(3, 6), Shape(5, 9)]
+_SHAPE_OF_WHOLE_CHUNKS = Shape(2, 128)
+# Padding adds only a few products with the mask, so where a trace takes long, it stands for jobs without padding too.
+_MOST_STEPS_TO_RECORD_TWICE = 4000
 # Past the usual lengths, the answer is firm only if no more of the memory than this comes from lines that they missed.
 _MOST_UNSEEN_SHARE = 0.01
 
@@ -49,20 +53,25 @@ class Tracer:
         self._trained: set[int] = set()
         self._most_positions, self._positions_are_a_table = position_limit(built)
         self._firm_length = 0
+        self._firm_multiple = 1
         self._shapes = self._choose_shapes()
 
     def _record(self, shape: Shape, is_padded: bool = False) -> Program:
         return record(self._built, self._layers, shape, is_padded)
 
+    def _loops_over_tokens(self, shorter: Shape, longer: Shape) -> bool:
+        few, many = (
+            Counter(step.site for step in _all_steps(self._record(one)) if step.call) for one in (shorter, longer)
+        )
+        return any(many[site] - turns >= longer.length - shorter.length for site, turns in few.items())
+
     def _choose_shapes(self) -> list[Shape]:
         first, second = _SHAPES_FOR_A_LOOP_OVER_TOKENS[:2]
-        turns = [
-            Counter(step.site for step in _all_steps(self._record(shape)) if step.call) for shape in (first, second)
-        ]
-        if any(
-            count - turns[0][site] >= second.length - first.length for site, count in turns[1].items() if turns[0][site]
-        ):
-            return _SHAPES_FOR_A_LOOP_OVER_TOKENS
+        if self._loops_over_tokens(first, second):
+            if self._loops_over_tokens(first, _SHAPE_OF_WHOLE_CHUNKS):
+                return _SHAPES_FOR_A_LOOP_OVER_TOKENS
+            # Only the tokens after the last whole chunk are taken one by one, and the usual shapes have none.
+            self._firm_multiple = _SHAPE_OF_WHOLE_CHUNKS.length
         most = self._most_positions or _LONG_SHAPE.length
         if most < _USUAL_SHAPES[-1].length:
             return _SHAPES_FOR_FEW_POSITIONS
@@ -77,8 +86,8 @@ class Tracer:
     def _index_of(self, program: Json) -> int:
         return self._programs.setdefault(json.dumps(program), len(self._programs))
 
-    def _variant(self, is_padded: bool) -> tuple[int, list[Step]]:
-        """Returns the index of the outer program, and all steps at the first shape."""
+    def _variant(self, is_padded: bool) -> tuple[int, Program]:
+        """Returns the index of the outer program, and its recording at the first shape."""
         outers = [self._record(shape, is_padded) for shape in (*self._shapes, Shape(1, self._shapes[0].length))]
         calls = list(map(_layer_steps, outers))
         if not calls[0]:
@@ -97,12 +106,18 @@ class Tracer:
             self._trained.update(steps[0].facts["parameters"][place] for place in trained[callees[0]])
         self._trained.update(outers[0].parameters[place] for place in trained_parameters(outers[0], self._gradients))
         written = self._write(dict(zip(self._shapes, outers, strict=False)), outers[-1])
-        return self._index_of(written | {"parameters": outers[0].parameters}), _all_steps(outers[0])
+        return self._index_of(written | {"parameters": outers[0].parameters}), outers[0]
 
     def trace(self) -> Json:
         model = self._built.model
-        unpadded, steps = self._variant(is_padded=False)
-        variants = {"unpadded": unpadded, "padded": self._variant(is_padded=True)[0]}
+        padded, outer = self._variant(is_padded=True)
+        steps = _all_steps(outer)
+        variants = {"padded": padded, "unpadded": padded}
+        if len(steps) <= _MOST_STEPS_TO_RECORD_TWICE:
+            # The planner decides about attention's masks, so most models take the same steps without padding.
+            unpadded_steps = _all_steps(self._record(self._shapes[0], is_padded=False))
+            if [step.site for step in unpadded_steps] != [step.site for step in steps]:
+                variants["unpadded"] = self._variant(is_padded=False)[0]
         attentions = [step for step in steps if step.kind == "attention"]
         has_sdpa = model._supports_sdpa and not any(step.facts["needs_eager_or_flash"] for step in attentions)
         if has_sdpa and not attentions:
@@ -110,7 +125,7 @@ class Tracer:
             self._built = build(self._config, attention="sdpa")
             self._layers = Layers(find_layers(self._built.model), self._built.parameters)
             variants |= {"unpadded_sdpa": self._variant(False)[0], "padded_sdpa": self._variant(True)[0]}
-        if not any(step.facts.get("is_head") for step in steps):
+        if not any(step.facts.get("is_head") for step in outer.steps):
             raise UntraceableError("its logits do not come from one linear layer")
 
         used = {step.facts["layer"] for step in steps if step.kind == "layer"}
@@ -127,15 +142,15 @@ class Tracer:
             "most_positions": self._most_positions,
             "positions_are_a_table": self._positions_are_a_table,
             "firm_length": self._firm_length,
+            "firm_multiple": self._firm_multiple,
             "has_sdpa": bool(has_sdpa),
             "has_flash": bool(attentions and model._supports_flash_attn),
             "has_checkpointing": bool(model.supports_gradient_checkpointing and can_checkpoint),
-            "has_softcapped_logits": _ends_in_tanh(steps),
+            "has_softcapped_logits": _ends_in_tanh(outer),
             "lora_targets": default_lora_targets(model.config.model_type),
         }
 
 
-def _ends_in_tanh(steps: list[Step]) -> bool:
-    head = next(step for step in steps if step.facts.get("is_head"))
-    tail = head.outputs[0].program.steps
-    return any(step.call and "tanh" in step.call.function.__name__ for step in tail[tail.index(head) :])
+def _ends_in_tanh(outer: Program) -> bool:
+    tail = dropwhile(lambda step: not step.facts.get("is_head"), outer.steps)
+    return any(step.call and "tanh" in step.call.function.__name__ for step in tail)

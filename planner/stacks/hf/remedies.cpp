@@ -16,8 +16,8 @@ auto set(Setting setting, int64_t value) {
   return [=](Strategy& strategy) { strategy.settings[setting] = value; };
 }
 
-template <typename Value>
-auto set(Value Strategy::* member, Value value) {
+template <typename Value, typename Owner>
+auto set(Value Owner::* member, Value value) {
   return [=](Strategy& strategy) { strategy.*member = value; };
 }
 

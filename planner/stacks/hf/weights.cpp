@@ -85,14 +85,14 @@ void Weights::quantize(Weight& weight, std::string_view path) const {
 }
 
 LinearModule Weights::add_linear(std::string_view path, int64_t in_width, int64_t out_width, size_t block,
-                                 int64_t copies) {
+                                 int64_t copies, bool is_quantizable) {
   LinearModule linear{.base = {add(copies * in_width * out_width, copies * out_width, block)},
                       .in_width = in_width,
                       .out_width = out_width,
                       .copies = copies};
   const std::string_view module = module_name(path);
   const bool is_head = model_.blocks[block].role == BlockRole::head;
-  if (!is_head) quantize(*linear.base.weight, path);
+  if (!is_head && is_quantizable) quantize(*linear.base.weight, path);
   if (is_head ? std::ranges::count(targets_, module) > 0 : is_target(module))
     add_adapter(linear, strategy_.lora.rank, block);
   return linear;

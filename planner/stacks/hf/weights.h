@@ -72,7 +72,8 @@ class Weights {
  private:
   Weight* add(int64_t elements, int64_t rows, size_t block);
   // `path` is the name of the module's weight.
-  LinearModule add_linear(std::string_view path, int64_t in_width, int64_t out_width, size_t block, int64_t copies = 1);
+  LinearModule add_linear(std::string_view path, int64_t in_width, int64_t out_width, size_t block, int64_t copies = 1,
+                          bool is_quantizable = true);
   void quantize(Weight& weight, std::string_view path) const;
   void add_adapter(LinearModule& linear, int64_t rank, size_t block);
   bool is_target(std::string_view module) const;

@@ -141,6 +141,13 @@ Tensor run_linear(const Pass& pass, const LinearModule& module, const Tensor& x,
                   : is_quantized ? quantized_linear(pass, module, x)
                                  : plain_linear(pass, module.base, x, module.in_width, module.out_width);
   if (!is_adapted) return result;
+  return with_adapter(pass, module, x, std::move(result));
+}
+
+Tensor with_adapter(const Pass& pass, const LinearModule& module, const Tensor& x, Tensor result) {
+  const Behaviour& behaviour = pass.process.behaviour;
+  const bool is_quantized = module.base.weight->quantized_values > 0;
+  const bool is_8_bit = is_quantized && behaviour.is_on(Setting::quantization_bits);
 
   const Lora& lora = pass.process.strategy.lora;
   const DType result_dtype = result.dtype;

@@ -59,6 +59,8 @@ struct Pass : ModelCall {
 
 // `follows_gate` marks the last product of a gated MLP.
 Tensor run_linear(const Pass& pass, const LinearModule& module, const Tensor& x, bool follows_gate = false);
+// Adds the adapter's change to the base layer's result.
+Tensor with_adapter(const Pass& pass, const LinearModule& module, const Tensor& x, Tensor result);
 Tensor run_norm(const Pass& pass, const ops::Norm& op, const Module& module, const Tensor& x, const Tensor& gate = {});
 Tensor run_activation(const Pass& pass, Activation function, const Tensor& x);
 // The activation has been applied to `gate` unless the kernels are fused.

@@ -31,6 +31,9 @@ std::vector<Unmodelled> beyond_the_trace(const Job& job, const Strategy& strateg
       "The checkpoint's experts may be quantised, and the figures take them to be in 16 bits.");
   add(trace.firm_length > 0 && job.workload.seq_len > trace.firm_length, "long-samples",
       fmt::format("Past {} tokens the model takes steps that its trace does not have.", trace.firm_length));
+  add(job.workload.seq_len % trace.firm_multiple != 0, "uneven-samples",
+      fmt::format("Unless the length is a multiple of {}, the model takes steps that its trace does not have.",
+                  trace.firm_multiple));
   const bool all_layers_attend = std::ranges::all_of(model.blocks, [](const Block& block) {
     return block.role != BlockRole::layer || block.find<ops::Attention>() != nullptr;
   });

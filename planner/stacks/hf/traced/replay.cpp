@@ -63,6 +63,11 @@ class Replay {
         return values.set_result(step, weighted_sum(x, values.input(step, 1), values.size(step.terms)), true);
       case StepKind::linear:
         return project(step, x);
+      case StepKind::adapter: {
+        const LinearModule& module = module_of(step);
+        const bool is_adapted = module.adapter_in.weight != nullptr && !pass_.disables_adapters;
+        return values.set_result(step, is_adapted ? with_adapter(pass_, module, values.input(step, 1), x) : x, false);
+      }
       case StepKind::mask:
         return make_mask(step);
       case StepKind::attention:
@@ -288,7 +293,8 @@ class OuterReplay {
     if (engine.modes.is_training && engine.modes.records_graph) engine.recorder.set_phase(Phase::loss);
     move_to(model_.blocks.size() - 1);
     play(tail.front());
-    replay_.values[tail.front().outputs[0].value].tensor.count_as(MemoryKind::logits);
+    for (const tracing::Output& logits : tail.front().outputs)
+      replay_.values[logits.value].tensor.count_as(MemoryKind::logits);
     {
       const Scoped as_logits(engine.modes.kind, MemoryKind::logits);
       for (const tracing::Step& step : tail.subspan(1)) play(step);

@@ -24,9 +24,15 @@ LinearModule Weights::add_bare_parameter(const tracing::TracedParameter& paramet
 
 LinearModule Weights::add_traced_parameter(const tracing::TracedParameter& parameter, size_t block) {
   const size_t first = all_.size();
-  const LinearModule module = parameter.in_width > 0 ? add_linear(parameter.name, parameter.in_width,
-                                                                  parameter.elements() / parameter.in_width, block)
-                                                     : add_bare_parameter(parameter, block);
+  const LinearModule module =
+      parameter.in_width > 0 ? add_linear(parameter.name, parameter.in_width, parameter.elements() / parameter.in_width,
+                                          block, 1, parameter.is_quantizable)
+                             : add_bare_parameter(parameter, block);
+  // peft gives each owner of a shared matrix an adapter of its own.
+  for (int64_t owner = 0; owner < parameter.other_owners && module.adapter_in.weight != nullptr; ++owner) {
+    LinearModule other = module;
+    add_adapter(other, strategy_.lora.rank, block);
+  }
   Weight& weight = *module.base.weight;
   weight.is_trainable = weight.is_trainable && !parameter.is_frozen;
   // DeepSpeed and FSDP cast all weights to one type.

@@ -99,7 +99,11 @@ Tensor TracedValues::described(const tracing::Output& output, DType promoted) {
 }
 
 double TracedValues::turns_of(const tracing::Step& step) const {
-  return step.loop ? real(size(step.loop->turns)) / real(step.loop->traced_turns) : 1;
+  if (!step.loop) return 1;
+  const double turns = real(size(step.loop->turns));
+  const double traced_turns = real(step.loop->traced_turns);
+  if (turns < traced_turns) return turns / traced_turns;
+  return step.loop->is_middle ? turns - traced_turns + 1 : 1;
 }
 
 void TracedValues::set(const tracing::Output& output, Tensor tensor) {
