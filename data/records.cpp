@@ -8,6 +8,7 @@
 
 #include "data/unicode.h"
 #include "support/errors.h"
+#include "support/pasted_text.h"
 #include "support/units.h"
 
 namespace headroom {
@@ -145,7 +146,7 @@ std::optional<Record> RecordReader::next_stretch() {
   const std::string_view text = take(rest.size() < kStretchBytes ? rest.size() : last_cut(rest));
   const std::string_view invalid = strip_front(text, [](int32_t point) { return point > 0; });
   if (!invalid.empty()) reject(line_ - std::ranges::count(invalid, '\n'), "the text is not UTF-8; save it as UTF-8");
-  return Record{replace_all(replace_all(std::string(text), "\r\n", "\n"), "\r", "\n"), line};
+  return Record{with_unix_line_ends(std::string(text)), line};
 }
 
 std::optional<Record> RecordReader::next() {

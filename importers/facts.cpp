@@ -10,6 +10,7 @@
 
 #include "importers/secrets.h"
 #include "support/errors.h"
+#include "support/pasted_text.h"
 #include "support/units.h"
 
 namespace headroom::setup {
@@ -72,12 +73,10 @@ Document& Workspace::add(const fs::path& path, std::string text) {
   if (text.find('\0') != std::string::npos)
     throw InputError(
         fmt::format("{}: is not text; if it is UTF-16, save it with a byte-order mark or as UTF-8", path.string()));
-  text = replace_all(replace_all(std::move(text), "\r\n", "\n"), "\r", "\n");
-  // Word processors and web pages replace spaces and quotes with these typeset characters.
-  // In Python's strings they are text.
-  for (const auto& [typeset, plain] : {std::pair("\u00a0", " "), {"\u201c", "\""}, {"\u201d", "\""}}) {
-    if (!is_among(path.extension().string(), ".ipynb .py")) text = replace_all(std::move(text), typeset, plain);
-  }
+  text = with_unix_line_ends(std::move(text));
+  // Word processors and web pages put typeset spaces and quotes for plain ones. In Python's strings they are text.
+  if (!is_among(path.extension().string(), ".ipynb .py"))
+    text = replace_all(replace_all(with_plain_spaces(std::move(text)), "\u201c", "\""), "\u201d", "\"");
   const fs::path normal = path.lexically_normal();
   return documents_[normal] = {normal, without_fences({.text = std::move(text)})};
 }

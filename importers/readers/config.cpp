@@ -8,6 +8,7 @@
 
 #include "importers/readers/readers.h"
 #include "support/errors.h"
+#include "support/pasted_text.h"
 
 namespace headroom::setup {
 namespace {
@@ -189,14 +190,6 @@ bool holds_json(const Document& document) {
   return document.path.extension() == ".json" || trim(document.text).starts_with('{');
 }
 
-bool is_valid_yaml(const std::string& text) {
-  try {
-    return YAML::Load(text).IsDefined();
-  } catch (const YAML::Exception&) {
-    return false;
-  }
-}
-
 }  // namespace
 
 // The older spellings that deepspeed/runtime/zero/config.py still takes.
@@ -217,21 +210,7 @@ std::string fsdp_key(const std::string& name) {
 }
 
 std::string indented_with_spaces(const Document& document) {
-  if (holds_json(document) || !contains(document.text, "\t")) return document.text;
-  const auto with_width = [&document](size_t width) {
-    std::string text;
-    for (const auto& [line, offset] : lines_of(document)) {
-      const size_t indent = std::min(line.find_first_not_of(" \t"), line.size());
-      text.append(replace_all(std::string(line.substr(0, indent)), "\t", std::string(width, ' ')));
-      text.append(line.substr(indent)).append("\n");
-    }
-    return text;
-  };
-  // Beside lines that are indented with spaces, a tab is as wide as makes the levels agree.
-  for (const size_t width : {2U, 4U, 8U, 1U, 3U}) {
-    if (std::string text = with_width(width); is_valid_yaml(text)) return text;
-  }
-  return with_width(2);
+  return holds_json(document) ? document.text : with_tabs_as_levels(document.text);
 }
 
 ConfigKind read_config(const Document& document, ConfigKind kind, Facts& facts) {

@@ -1,5 +1,6 @@
 // Tells each file's kind from its contents, and follows references from one to the next.
 #include <fmt/format.h>
+#include <yaml-cpp/binary.h>
 
 #include <algorithm>
 #include <list>
@@ -12,21 +13,10 @@
 namespace headroom::setup {
 namespace {
 
-std::optional<std::string> from_base64(std::string_view text) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_";
-  std::string bytes;
-  uint32_t bits = 0;
-  uint32_t count = 0;
-  for (const char letter : text.substr(0, text.find('='))) {
-    const size_t digit = kDigits.find(letter == '+' ? '-' : letter == '/' ? '_' : letter);
-    if (digit == std::string_view::npos) return std::nullopt;
-    bits = (bits << 6U) | static_cast<uint32_t>(digit);
-    count += 6;
-    if (count < 8) continue;
-    count -= 8;
-    bytes += static_cast<char>(bits >> count);
-  }
-  return bytes.starts_with('{') ? std::optional(bytes) : std::nullopt;
+// DeepSpeed also takes its config in base64, with the letters that are safe in a URL.
+std::optional<std::string> from_base64(const std::string& text) {
+  const std::vector<unsigned char> bytes = YAML::DecodeBase64(replace_all(replace_all(text, "-", "+"), "_", "/"));
+  return !bytes.empty() && bytes.front() == '{' ? std::optional(std::string(bytes.begin(), bytes.end())) : std::nullopt;
 }
 
 // A dictionary in Python's spelling, or on a command line.

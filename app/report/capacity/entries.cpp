@@ -5,13 +5,14 @@
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
-#include <charconv>
 #include <sstream>
 #include <utility>
 
 #include "app/report/page/escaping.h"
 #include "support/errors.h"
+#include "support/json.h"
 #include "support/names.h"
+#include "support/pasted_text.h"
 
 namespace headroom::report {
 namespace {
@@ -22,13 +23,6 @@ constexpr int kDeepestNesting = 6;
 
 std::string key_of(std::string_view name) {
   return replace_all(replace_all(lowercase(trim(name)), "_", "-"), " ", "-");
-}
-
-// Replaces the no-break and thin spaces that editors and web pages put where YAML needs a plain space.
-std::string with_plain_spaces(std::string text) {
-  for (const std::string_view space : {"\u00A0", "\u202F", "\u2009"}) text = replace_all(std::move(text), space, " ");
-  text = replace_all(std::move(text), "\t", "  ");
-  return replace_all(replace_all(std::move(text), "\r\n", "\n"), "\r", "\n");
 }
 
 // Turns a Markdown fence, and a line of comment in JSON, into YAML's comments.
@@ -46,12 +40,8 @@ std::string with_whole_characters(std::string text) {
   for (size_t at = text.find('\\'); at < text.size(); at = text.find('\\', at + 2)) {
     const std::string pair = lowercase(text.substr(at, kPairLength));
     if (pair.size() < kPairLength || !pair.starts_with("\\ud") || pair.substr(6, 3) != "\\ud") continue;
-    unsigned high = 0;
-    unsigned low = 0;
-    std::from_chars(&pair[2], &pair[6], high, 16);
-    std::from_chars(&pair[8], &pair[kPairLength], low, 16);
-    if ((high >> 10U) == 0x36 && (low >> 10U) == 0x37)
-      text.replace(at, kPairLength, fmt::format("\\U{:08X}", 0x10000 + ((high & 0x3FFU) << 10U) + (low & 0x3FFU)));
+    const Json character = Json::parse('"' + pair + '"', nullptr, /*allow_exceptions=*/false);
+    if (character.is_string()) text.replace(at, kPairLength, character.get<std::string>());
   }
   return text;
 }
@@ -162,7 +152,8 @@ std::vector<Entry> Entry::pairs() const {
 
 // JSON is read as the YAML that it is, which gives each key its line.
 std::vector<Entry> read_entries(const fs::path& file) {
-  const std::string text = with_whole_characters(with_yaml_comments(with_plain_spaces(read_text_file(file))));
+  const std::string plain = with_tabs_as_levels(with_plain_spaces(with_unix_line_ends(read_text_file(file))));
+  const std::string text = with_whole_characters(with_yaml_comments(replace_all(plain, "\t", " ")));
   check_is_utf8(text, file);
   Entry root{.place = file.string()};
   try {
