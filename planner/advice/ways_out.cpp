@@ -23,16 +23,16 @@ class WaysOut {
   WaysOut(const Job& job, const Prediction& current, const Choices& choices)
       : job_(job),
         now_(current.strategy),
-        freed_{.stack = now_.stack,
-               .precision = now_.precision,
-               .loss_chunk_tokens = choices.loss_chunk_tokens,
-               .tuning = now_.tuning,
-               .lora = choices.lora,
-               .optimizer = now_.optimizer,
-               .settings = choices.settings,
-               .kernels = choices.kernels,
-               .objective = choices.objective,
-               .host_gradient_dtype = choices.host_gradient_dtype},
+        freed_(with_given({.stack = now_.stack,
+                           .tuning = now_.tuning,
+                           .optimizer = now_.optimizer,
+                           .objective = choices.objective,
+                           .settings = choices.settings},
+                          Choices{.precision = now_.precision,
+                                  .loss_chunk_tokens = choices.loss_chunk_tokens,
+                                  .lora = choices.lora,
+                                  .kernels = choices.kernels,
+                                  .host_gradient_dtype = choices.host_gradient_dtype})),
         is_precise_(rules_of(now_.stack).search.bounds_are_tight) {}
 
   Offer same_job() const { return offer(job_, find_fastest(job_, freed_), {}); }

@@ -30,34 +30,29 @@ int64_t samples_per_rank(const Job& job, const Degrees& degrees) {
 
 Choices choices_of(const Strategy& strategy) {
   const Lora& lora = strategy.lora;
-  return {.stack = strategy.stack,
-          .precision = strategy.precision,
-          .sharding = strategy.sharding,
-          .offload = strategy.offload,
-          .checkpointed_layers = strategy.checkpointed_layers,
-          .attention = strategy.attention,
-          .loss = strategy.loss,
-          .loss_chunk_tokens = strategy.loss_chunk_tokens,
-          .micro_batch = strategy.micro_batch,
-          .grad_accum = strategy.grad_accum,
-          .prefetch_depth = strategy.prefetch_depth,
-          .tile_tokens = strategy.tile_tokens,
-          .drive_layers = strategy.drive_layers,
-          .checkpointing_is_selective = strategy.checkpointing_is_selective,
-          .tuning = strategy.tuning,
-          .lora = strategy.tuning == Tuning::full
-                      ? LoraChoices()
-                      : LoraChoices{lora.rank, lora.alpha, lora.dropout, lora.targets, lora.saved_modules},
-          .optimizer = strategy.optimizer,
-          .settings = strategy.settings,
-          .partial_offload = strategy.partial_offload,
-          .shard_ranks = strategy.shard_ranks,
-          .tensor_ranks = strategy.degrees.tensor,
-          .pipeline_stages = strategy.degrees.pipeline,
-          .stage_layers = strategy.stage_layers,
-          .kernels = strategy.kernels,
-          .objective = strategy.objective,
-          .host_gradient_dtype = strategy.host_gradient_dtype};
+  return with_given(strategy,
+                    Choices{.precision = strategy.precision,
+                            .sharding = strategy.sharding,
+                            .offload = strategy.offload,
+                            .checkpointed_layers = strategy.checkpointed_layers,
+                            .attention = strategy.attention,
+                            .loss = strategy.loss,
+                            .loss_chunk_tokens = strategy.loss_chunk_tokens,
+                            .micro_batch = strategy.micro_batch,
+                            .grad_accum = strategy.grad_accum,
+                            .prefetch_depth = strategy.prefetch_depth,
+                            .tile_tokens = strategy.tile_tokens,
+                            .drive_layers = strategy.drive_layers,
+                            .lora = strategy.tuning == Tuning::full ? LoraChoices()
+                                                                    : LoraChoices{lora.rank, lora.alpha, lora.dropout,
+                                                                                  lora.targets, lora.saved_modules},
+                            .partial_offload = strategy.partial_offload,
+                            .shard_ranks = strategy.shard_ranks,
+                            .tensor_ranks = strategy.degrees.tensor,
+                            .pipeline_stages = strategy.degrees.pipeline,
+                            .stage_layers = strategy.stage_layers,
+                            .kernels = strategy.kernels,
+                            .host_gradient_dtype = strategy.host_gradient_dtype});
 }
 
 Choices with_degrees(Choices choices, const Degrees& degrees) {

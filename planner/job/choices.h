@@ -16,8 +16,7 @@ struct LoraChoices {
 };
 
 // The parts of a strategy that the user fixed. `fit` takes defaults for the rest, and `plan` searches them.
-struct Choices {
-  Stack stack = Stack::native;
+struct Choices : GivenOptions {
   std::optional<Precision> precision;
   std::optional<Sharding> sharding;
   std::optional<Offload> offload;
@@ -30,19 +29,13 @@ struct Choices {
   std::optional<int64_t> prefetch_depth;
   std::optional<int64_t> tile_tokens;
   std::optional<int64_t> drive_layers;
-  // These are never searched.
-  bool checkpointing_is_selective = false;
-  Tuning tuning = Tuning::full;
   LoraChoices lora;
-  Optimizer optimizer = Optimizer::adamw;
-  Settings settings;
   OffloadedLayers partial_offload;
   std::optional<int64_t> shard_ranks;  // It is searched along with the sharding.
   std::optional<int64_t> tensor_ranks;
   std::optional<int64_t> pipeline_stages;
   std::vector<int64_t> stage_layers;     // empty leaves them to be balanced
   KernelSet kernels = KernelSet::all();  // Those that the device lacks are left out.
-  Objective objective = Objective::sft;
   std::optional<DType> host_gradient_dtype;
   // Otherwise a search takes the precision that --bf16 or --fp16 comes to under each sharding.
   bool keeps_precision = false;

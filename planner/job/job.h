@@ -160,8 +160,26 @@ struct Degrees {
   bool operator==(const Degrees&) const = default;
 };
 
-struct Strategy {
+// The options that a search takes as given. They go whole from the user's choices into a strategy, and back.
+struct GivenOptions {
   Stack stack = Stack::native;
+  Tuning tuning = Tuning::full;
+  Optimizer optimizer = Optimizer::adamw;
+  Objective objective = Objective::sft;
+  bool checkpointing_is_selective = false;  // A checkpoint keeps attention's output and every other product.
+  Settings settings;
+
+  bool operator==(const GivenOptions&) const = default;
+};
+
+// Takes a Strategy or Choices, since C++ has no designated initializer for a base.
+template <typename Options>
+Options with_given(const GivenOptions& given, Options options) {
+  static_cast<GivenOptions&>(options) = given;
+  return options;
+}
+
+struct Strategy : GivenOptions {
   Precision precision = Precision::fp32;
   Sharding sharding = Sharding::none;
   Offload offload;
@@ -172,17 +190,12 @@ struct Strategy {
   int64_t micro_batch = 1;
   int64_t grad_accum = 1;
   int64_t prefetch_depth = 1;  // 1 overlaps a layer's transfers with its neighbour's arithmetic, for a second slot
-  bool checkpointing_is_selective = false;  // keeps attention's output and every other product
-  Tuning tuning = Tuning::full;
   Lora lora;
-  Optimizer optimizer = Optimizer::adamw;
-  Settings settings;
   OffloadedLayers partial_offload;  // of the kinds in `offload`; 0 is all layers
   int64_t shard_ranks = 0;          // 0 leaves it to `sharding`
   Degrees degrees;
   std::vector<int64_t> stage_layers;  // empty without a pipeline
   KernelSet kernels;                  // It is empty on the stacks that we do not run.
-  Objective objective = Objective::sft;
 
   // The native stack runs both samples of a pair in one pass, and its batch sizes count pairs.
   int64_t samples_in_a_record() const;

@@ -23,21 +23,22 @@ std::vector<int64_t> read_stage_layers(const JsonFields& strategy) {
 
 Choices read_choices(const JsonFields& strategy, Stack stack) {
   const std::vector<std::string> offloads = strategy.texts("offload");
-  Choices choices{
-      .stack = stack,
-      .precision = strategy.choice<Precision>("precision"),
-      .sharding = strategy.choice<Sharding>("sharding"),
-      .offload = offloads.empty() ? Offload{} : parse_offload(join(offloads, ","), strategy.origin() + ": \"offload\""),
-      .checkpointed_layers = strategy.integer("checkpointing", 0, kMostLayers),
-      .attention = strategy.choice<Attention>("attention"),
-      .loss = strategy.choice<Loss>("loss"),
-      .loss_chunk_tokens = strategy.integer("loss_chunk_tokens", 1, kMostMicroBatchTokens),
-      .micro_batch = strategy.integer("micro_batch", 1, kLargestBatch),
-      .grad_accum = strategy.integer("grad_accum", 1, kLargestBatch),
-      .prefetch_depth = strategy.integer("prefetch_depth", 0, 1),
-      .checkpointing_is_selective = strategy.flag_or("selective_checkpointing", false),
-      .tuning = strategy.choice<Tuning>("tuning"),
-      .optimizer = strategy.choice<Optimizer>("optimizer")};
+  Choices choices = with_given(
+      {.stack = stack,
+       .tuning = strategy.choice<Tuning>("tuning"),
+       .optimizer = strategy.choice<Optimizer>("optimizer"),
+       .checkpointing_is_selective = strategy.flag_or("selective_checkpointing", false)},
+      Choices{.precision = strategy.choice<Precision>("precision"),
+              .sharding = strategy.choice<Sharding>("sharding"),
+              .offload = offloads.empty() ? Offload{}
+                                          : parse_offload(join(offloads, ","), strategy.origin() + ": \"offload\""),
+              .checkpointed_layers = strategy.integer("checkpointing", 0, kMostLayers),
+              .attention = strategy.choice<Attention>("attention"),
+              .loss = strategy.choice<Loss>("loss"),
+              .loss_chunk_tokens = strategy.integer("loss_chunk_tokens", 1, kMostMicroBatchTokens),
+              .micro_batch = strategy.integer("micro_batch", 1, kLargestBatch),
+              .grad_accum = strategy.integer("grad_accum", 1, kLargestBatch),
+              .prefetch_depth = strategy.integer("prefetch_depth", 0, 1)});
   if (choices.tuning != Tuning::full) {
     choices.lora = {strategy.integer("lora_rank", 1, kHighestLoraRank), strategy.number("lora_alpha", 0, 1e9),
                     strategy.number("lora_dropout", 0, 0.99), join(strategy.texts("lora_targets"), ",")};

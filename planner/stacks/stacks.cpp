@@ -62,23 +62,18 @@ Strategy with_defaults(const Job& job, const Choices& choices) {
   const bool is_native = choices.stack == Stack::native;
   const Degrees degrees = choices.degrees();
   const int64_t samples = samples_per_rank(job, degrees);
-  Strategy strategy{
-      .stack = choices.stack,
-      .sharding = choices.sharding.value_or(data_ranks(job, degrees) > 1 ? Sharding::ddp : Sharding::none),
-      .offload = choices.offload.value_or(Offload{}),
-      .checkpointed_layers = choices.checkpointed_layers.value_or(0),
-      .loss = choices.loss.value_or(is_native ? Loss::chunked : Loss::plain),
-      .loss_chunk_tokens = choices.loss_chunk_tokens.value_or(kDefaultLossChunkTokens),
-      .prefetch_depth = choices.prefetch_depth.value_or(1),
-      .checkpointing_is_selective = choices.checkpointing_is_selective,
-      .tuning = choices.tuning,
-      .lora = {choices.lora.rank.value_or(Lora().rank), choices.lora.alpha.value_or(Lora().alpha), choices.lora.dropout,
-               choices.lora.targets, choices.lora.saved_modules},
-      .optimizer = choices.optimizer,
-      .settings = choices.settings,
-      .shard_ranks = choices.shard_ranks.value_or(0),
-      .degrees = degrees,
-      .objective = choices.objective};
+  Strategy strategy = with_given(
+      choices,
+      Strategy{.sharding = choices.sharding.value_or(data_ranks(job, degrees) > 1 ? Sharding::ddp : Sharding::none),
+               .offload = choices.offload.value_or(Offload{}),
+               .checkpointed_layers = choices.checkpointed_layers.value_or(0),
+               .loss = choices.loss.value_or(is_native ? Loss::chunked : Loss::plain),
+               .loss_chunk_tokens = choices.loss_chunk_tokens.value_or(kDefaultLossChunkTokens),
+               .prefetch_depth = choices.prefetch_depth.value_or(1),
+               .lora = {choices.lora.rank.value_or(Lora().rank), choices.lora.alpha.value_or(Lora().alpha),
+                        choices.lora.dropout, choices.lora.targets, choices.lora.saved_modules},
+               .shard_ranks = choices.shard_ranks.value_or(0),
+               .degrees = degrees});
   if (degrees.pipeline > 1) {
     strategy.stage_layers =
         choices.stage_layers.empty() ? balanced_stages(job, degrees.pipeline, Balance::time) : choices.stage_layers;

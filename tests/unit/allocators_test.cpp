@@ -106,11 +106,10 @@ TEST(Emulation, ASteadyStepEndsWithWhatItBeganWith) {
   RandomJobs random(13);
   for (int trial = 0; trial < 60; ++trial) {
     const Job job = random.job();
-    Choices choices{.stack = Stack::hf,
-                    .precision = static_cast<Precision>(random.from(0, 6)),
-                    .sharding = static_cast<Sharding>(random.from(0, 7)),
-                    .checkpointed_layers = random.from(0, job.model->layers),
-                    .tuning = static_cast<Tuning>(random.from(0, 2))};
+    Choices choices = with_given({.stack = Stack::hf, .tuning = static_cast<Tuning>(random.from(0, 2))},
+                                 Choices{.precision = static_cast<Precision>(random.from(0, 6)),
+                                         .sharding = static_cast<Sharding>(random.from(0, 7)),
+                                         .checkpointed_layers = random.from(0, job.model->layers)});
     choices.settings[Setting::use_reentrant] = random.from(0, 1);
     choices.settings[Setting::fsdp_version] = random.from(1, 2);
     const RankSchedule rank = hf::lower(job, with_defaults(job, choices)).stages.front();

@@ -31,13 +31,12 @@ Job draw_real_job(RandomJobs& random) {
 // Leaves open only what a search may vary.
 Choices draw_job_choices(RandomJobs& random, const Job& job) {
   const bool has_bf16 = job.cluster.gpu.has_bf16();
-  Choices choices{.stack = Stack::hf,
-                  .precision = has_bf16
-                                   ? one_of(random, {Precision::amp_bf16, Precision::mixed_bf16, Precision::pure_bf16})
-                                   : one_of(random, {Precision::amp_fp16, Precision::mixed_fp16}),
-                  .tuning = one_of(random, {Tuning::full, Tuning::full, Tuning::lora, Tuning::qlora}),
-                  .lora = {.targets = one_of(random, {"", "all-linear"})},
-                  .keeps_precision = true};
+  Choices choices = with_given(
+      {.stack = Stack::hf, .tuning = one_of(random, {Tuning::full, Tuning::full, Tuning::lora, Tuning::qlora})},
+      Choices{.precision = has_bf16 ? one_of(random, {Precision::amp_bf16, Precision::mixed_bf16, Precision::pure_bf16})
+                                    : one_of(random, {Precision::amp_fp16, Precision::mixed_fp16}),
+              .lora = {.targets = one_of(random, {"", "all-linear"})},
+              .keeps_precision = true});
   // transformers does not quantise a checkpoint a second time.
   if (job.model->quantization && choices.tuning == Tuning::qlora) choices.tuning = Tuning::lora;
   if (random.from(0, 2) == 0) choices.settings[Setting::transformers] = version(4, 51);
@@ -100,10 +99,10 @@ TEST(Estimate, BoundsAPipelineByItsFirstStage) {
   RandomJobs random(2);
   for (int trial = 0; trial < 20; ++trial) {
     const Job job = job_of("llama-2-13b", "a100-80gb", 16, 512 * random.from(1, 8));
-    const Strategy strategy = with_defaults(job, {.stack = Stack::megatron,
-                                                  .checkpointed_layers = one_of(random, {0, 40}),
-                                                  .tensor_ranks = one_of(random, {1, 2}),
-                                                  .pipeline_stages = one_of(random, {1, 2, 8})});
+    const Strategy strategy = with_defaults(
+        job, with_given({.stack = Stack::megatron}, Choices{.checkpointed_layers = one_of(random, {0, 40}),
+                                                            .tensor_ranks = one_of(random, {1, 2}),
+                                                            .pipeline_stages = one_of(random, {1, 2, 8})}));
     const Prediction bound = estimate(job, strategy);
     const Prediction exact = predict(job, strategy);
     EXPECT_LE(bound.gpu.peak_used_bytes(), exact.gpu.peak_used_bytes()) << describe(job, strategy);

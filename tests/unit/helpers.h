@@ -79,20 +79,20 @@ class RandomJobs {
       return std::array{first, rest...}.at(static_cast<size_t>(from(0, sizeof...(rest))));
     };
     const int64_t layers = job.model->layers;
-    Choices choices{
-        .precision = pick(Precision::fp32, Precision::mixed_bf16, Precision::mixed_fp16, Precision::pure_bf16),
-        .sharding = static_cast<Sharding>(from(job.cluster.gpus > 1 ? 1 : 0, 4)),
-        .offload = Offload{from(0, 1) == 1, from(0, 2) == 1, from(0, 2) == 1},
-        .checkpointed_layers = from(0, layers),
-        .loss = static_cast<Loss>(from(0, 1)),
-        .micro_batch = from(1, samples_per_rank(job, {})),
-        .prefetch_depth = from(0, 1),
-        .tile_tokens = pick(0, 0, 70),
-        .drive_layers = from(0, 1) * from(0, layers),
-        .tuning = pick(Tuning::full, Tuning::full, Tuning::full, Tuning::lora, Tuning::qlora),
-        .optimizer = pick(adamw, adamw, adamw_8bit, adafactor, sgd, lomo),
-        .partial_offload = {from(0, layers), from(0, layers), from(0, layers)},
-        .shard_ranks = job.cluster.gpus == 4 ? 2 * from(0, 1) : 0};
+    Choices choices = with_given(
+        {.tuning = pick(Tuning::full, Tuning::full, Tuning::full, Tuning::lora, Tuning::qlora),
+         .optimizer = pick(adamw, adamw, adamw_8bit, adafactor, sgd, lomo)},
+        Choices{.precision = pick(Precision::fp32, Precision::mixed_bf16, Precision::mixed_fp16, Precision::pure_bf16),
+                .sharding = static_cast<Sharding>(from(job.cluster.gpus > 1 ? 1 : 0, 4)),
+                .offload = Offload{from(0, 1) == 1, from(0, 2) == 1, from(0, 2) == 1},
+                .checkpointed_layers = from(0, layers),
+                .loss = static_cast<Loss>(from(0, 1)),
+                .micro_batch = from(1, samples_per_rank(job, {})),
+                .prefetch_depth = from(0, 1),
+                .tile_tokens = pick(0, 0, 70),
+                .drive_layers = from(0, 1) * from(0, layers),
+                .partial_offload = {from(0, layers), from(0, layers), from(0, layers)},
+                .shard_ranks = job.cluster.gpus == 4 ? 2 * from(0, 1) : 0});
     if (forbids_accumulation(choices)) choices.micro_batch.reset();
     return with_defaults(job, choices);
   }

@@ -67,8 +67,9 @@ TEST(JobHistory, AgreesWithTheSimulator) {
   for (int round = 0; round < 60; ++round) {
     const Job job = random.job();
     const Sharding sharding = round % 4 == 1 ? Sharding::zero3 : Sharding::fsdp_full;
-    const Strategy strategy =
-        round % 2 == 0 ? random.strategy(job) : with_defaults(job, {.stack = Stack::hf, .sharding = sharding});
+    const Strategy strategy = round % 2 == 0
+                                  ? random.strategy(job)
+                                  : with_defaults(job, with_given({.stack = Stack::hf}, Choices{.sharding = sharding}));
     const GpuMemory gpu = predict(job, strategy).gpu;
     const JobHistory history(job, strategy);
 

@@ -120,7 +120,8 @@ TEST(NativeStack, NoGatherIsSafeWithoutItsWait) {
 TEST(NativeStack, LomoTakesASecondPassOnlyToClipOrScale) {
   Job job = job_of("gpt2", "a100-80gb", 1, 64);
   const auto losses = [&job](Precision precision) {
-    const Schedule schedule = lower(job, with_defaults(job, {.precision = precision, .optimizer = Optimizer::lomo}));
+    const Schedule schedule =
+        lower(job, with_defaults(job, with_given({.optimizer = Optimizer::lomo}, Choices{.precision = precision})));
     return std::ranges::count_if(schedule.stages.front().step.steps, [](const Step& step) {
       return step.action == Action::backward && step.phase == Phase::loss;
     });

@@ -40,13 +40,12 @@ TEST(Search, FindsWhatEnumerationFindsUnderEveryLimit) {
     job.cluster.margin_bytes = 0;
     if (trial % 8 == 1) job.workload.seq_len += 2 * kTileTokens.back();
     const Strategy drawn = random.strategy(job);
-    const Choices choices{.precision = drawn.precision,
-                          .loss_chunk_tokens = 512,
-                          .drive_layers = drawn.drive_layers,
-                          .tuning = drawn.tuning,
-                          .optimizer = drawn.optimizer,
-                          .tensor_ranks = 1,
-                          .pipeline_stages = 1};
+    const Choices choices =
+        with_given({.tuning = drawn.tuning, .optimizer = drawn.optimizer}, Choices{.precision = drawn.precision,
+                                                                                   .loss_chunk_tokens = 512,
+                                                                                   .drive_layers = drawn.drive_layers,
+                                                                                   .tensor_ranks = 1,
+                                                                                   .pipeline_stages = 1});
     const std::vector<Prediction> all = enumerate(job, choices);
     for (int limit = 0; limit < 8; ++limit) {
       const Prediction& drawn_plan = all[static_cast<size_t>(random.from(0, std::ssize(all) - 1))];

@@ -47,11 +47,13 @@ TEST(Memory, ModelStateFollowsTheZeroPaper) {
 
 TEST(Memory, LeanerMethodsKeepOnlyWhatTheyNeed) {
   const Job job = job_of("llama-7b", "a100-80gb", 1, 512);
-  EXPECT_NEAR(state_bytes_per_parameter(job, {.optimizer = Optimizer::lomo}), 2, 1e-3);
-  EXPECT_NEAR(state_bytes_per_parameter(job, {.optimizer = Optimizer::adafactor}), 2 + 4 + 4, 1e-2);
+  EXPECT_NEAR(state_bytes_per_parameter(job, with_given({.optimizer = Optimizer::lomo}, Choices{})), 2, 1e-3);
+  EXPECT_NEAR(state_bytes_per_parameter(job, with_given({.optimizer = Optimizer::adafactor}, Choices{})), 2 + 4 + 4,
+              1e-2);
   EXPECT_NEAR(state_bytes_per_parameter(job, {.precision = Precision::pure_bf16}), 2 + 4 + 2 + 2, 1e-3);
   // 4,194,304 parameters in adapters, at 18 bytes each.
-  EXPECT_NEAR(state_bytes_per_parameter(job, {.tuning = Tuning::lora, .lora = {.rank = 8, .targets = "q_proj,v_proj"}}),
+  EXPECT_NEAR(state_bytes_per_parameter(
+                  job, with_given({.tuning = Tuning::lora}, Choices{.lora = {.rank = 8, .targets = "q_proj,v_proj"}})),
               2.0112, 1e-4);
 }
 

@@ -171,10 +171,11 @@ TEST(Utilization, CountsTheModelsFlopsAndNoRecomputation) {
 
 TEST(TimeRange, SaysWhereNothingWasMeasured) {
   const Cluster checked = cluster_of(8, 1);
-  const TimeRange measured = time_range(checked, {.stack = Stack::torch});
+  const TimeRange measured = time_range(checked, with_given({.stack = Stack::torch}, Strategy{}));
   EXPECT_TRUE(measured.is_measured);
-  EXPECT_FALSE(time_range(checked, {.stack = Stack::native}).is_measured);
-  const TimeRange guessed = time_range(job_of("gpt2", "t4", 1, 2).cluster, {.stack = Stack::torch});
+  EXPECT_FALSE(time_range(checked, with_given({.stack = Stack::native}, Strategy{})).is_measured);
+  const TimeRange guessed =
+      time_range(job_of("gpt2", "t4", 1, 2).cluster, with_given({.stack = Stack::torch}, Strategy{}));
   EXPECT_FALSE(guessed.is_measured);
   EXPECT_GT(guessed.most_factor / guessed.least_factor, measured.most_factor / measured.least_factor);
 }

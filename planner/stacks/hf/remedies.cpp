@@ -81,7 +81,7 @@ class Catalogue {
     const bool saves_weights = strategy_.sharding == Sharding::zero3 && !is_on(Setting::zero_init) &&
                                !behaviour_.has(emulation::Trait::always_replaces_linear);
     if (saves_weights) saved_kinds.push_back(MemoryKind::communication);
-    add((strategy_.checkpointed_layers < layers || strategy_.checkpointing_is_selective) && can_checkpoint(*job_.model),
+    add((strategy_.checkpointed_layers < layers || strategy_.checkpointing_is_selective) && job_.model->can_checkpoint,
         {.apply =
              [layers](Strategy& strategy) {
                strategy.checkpointed_layers = layers;
