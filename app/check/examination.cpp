@@ -221,17 +221,21 @@ std::pair<Job, Strategy> with_flags(const Examination& examination, const std::s
   }
   const Flags given = parse(words);
   const StrategyFlags& chosen = given.strategy;
-  Job job{.cluster = {.gpus = given.hardware.gpus.value_or(1), .nodes = given.hardware.nodes.value_or(1)}};
-  job.cluster.gpu.capacity_bytes = given.hardware.gpu_memory ? parse_bytes(*given.hardware.gpu_memory, "--gpu-memory")
-                                   : given.hardware.gpu      ? find_gpu(*given.hardware.gpu).capacity_bytes
-                                                             : INT64_MAX;
+  // Without a card, only the host can be found too small.
+  Job job{.cluster = {.gpu = find_gpu(given.hardware.gpu.value_or("h100-80gb")),
+                      .gpus = given.hardware.gpus.value_or(1),
+                      .nodes = given.hardware.nodes.value_or(1)}};
+  if (!given.hardware.gpu) job.cluster.gpu.capacity_bytes = int64_t{1} << 56U;
+  if (given.hardware.gpu_memory)
+    job.cluster.gpu.capacity_bytes = parse_bytes(*given.hardware.gpu_memory, "--gpu-memory");
   if (given.hardware.host_ram) job.cluster.host_ram_bytes = parse_bytes(*given.hardware.host_ram, "--host-ram");
-  Strategy strategy{.stack = Stack::hf,
-                    .precision = parse_name<Precision>(chosen.precision.value_or("fp32"), "--precision"),
-                    .sharding = parse_name<Sharding>(chosen.sharding.value_or("none"), "--sharding"),
-                    .offload = parse_offload(chosen.offload.value_or("none"), "--offload"),
-                    .tuning = parse_name<Tuning>(chosen.tuning.value_or("full"), "--tuning"),
-                    .optimizer = parse_name<Optimizer>(chosen.optimizer.value_or("adamw"), "--optimizer")};
+  Strategy strategy =
+      with_given({.stack = Stack::hf,
+                  .tuning = parse_name<Tuning>(chosen.tuning.value_or("full"), "--tuning"),
+                  .optimizer = parse_name<Optimizer>(chosen.optimizer.value_or("adamw"), "--optimizer")},
+                 Strategy{.precision = parse_name<Precision>(chosen.precision.value_or("fp32"), "--precision"),
+                          .sharding = parse_name<Sharding>(chosen.sharding.value_or("none"), "--sharding"),
+                          .offload = parse_offload(chosen.offload.value_or("none"), "--offload")});
   strategy.settings = settings_of(given);
   return {job, strategy};
 }

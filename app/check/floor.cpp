@@ -1,31 +1,48 @@
 #include "app/check/floor.h"
 
 #include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "models/families/families.h"
+#include "planner/stacks/stacks.h"
+#include "support/units.h"
 
 namespace headroom {
+namespace {
 
-Floor floor_of(int64_t parameters, const Job& job, const Strategy& strategy) {
-  const auto shards = static_cast<double>(shard_group(job, strategy));
-  const bool is_full = strategy.tuning == Tuning::full;
-  const bool is_16_bit =
-      is_pure(strategy.precision) || (is_mixed(strategy.precision) && (!is_full || !is_fsdp(strategy.sharding)));
-  const double value_bytes = is_16_bit ? 2 : 4;
-  const bool has_master = is_full && is_16_bit && (is_mixed(strategy.precision) || is_zero(strategy.sharding));
-  const double moment_bytes = strategy.optimizer == Optimizer::adamw ? 2 * (has_master ? 4 : value_bytes) : 0;
-  const double weights =
-      (strategy.tuning == Tuning::qlora ? 0.5 : value_bytes) / (strategy.sharding >= Sharding::zero3 ? shards : 1);
-  const double gradients = is_full && strategy.optimizer < Optimizer::lomo
-                               ? value_bytes / (strategy.sharding >= Sharding::zero2 ? shards : 1)
-                               : 0;
-  const double state =
-      is_full && strategy.optimizer < Optimizer::lomo ? (moment_bytes + (has_master ? 4 : 0)) / shards : 0;
-  const double on_host =
-      (strategy.offload.params ? weights : 0) +
-      (strategy.offload.optimizer ? state + (strategy.sharding == Sharding::zero1 ? 0 : gradients) : 0);
-  const auto count = static_cast<double>(parameters);
-  Floor floor{parameters, std::llround(count * (weights + gradients + state - on_host)),
-              std::llround(count * on_host) * job.cluster.gpus_per_node()};
-  if (strategy.settings[Setting::offload_device] == 1) floor.host_bytes = 0;
+// A Llama has 12 times its width squared in each layer, and about one layer for each head of 128. Its vocabulary is
+// small here, so that nearly all can be quantised and sharded.
+Model llama_with(int64_t parameters) {
+  constexpr int64_t kHeadWidth = 128;
+  const int64_t heads =
+      std::clamp<int64_t>(std::llround(std::cbrt(real(parameters) / 12 / kHeadWidth / kHeadWidth)), 1, 256);
+  const Json config = {{"model_type", "unknown"},           {"architectures", {"LlamaForCausalLM"}},
+                       {"hidden_size", heads * kHeadWidth}, {"num_hidden_layers", heads},
+                       {"num_attention_heads", heads},      {"vocab_size", 256}};
+  return describe_model(JsonFields(config, "--parameters"), "the model", [parameters] { return parameters; });
+}
+
+// The Llama's shapes decide the digits after the third.
+int64_t state_bytes(const BytesByKind& bytes, double share) {
+  const double sum =
+      share * real(bytes[MemoryKind::weights] + bytes[MemoryKind::gradients] + bytes[MemoryKind::optimizer]);
+  const double unit = std::pow(10.0, std::floor(std::log10(std::max(sum, 100.0))) - 2);
+  return std::llround(std::round(sum / unit) * unit);
+}
+
+}  // namespace
+
+Floor floor_of(int64_t parameters, Job job, const Strategy& strategy) {
+  job.model = std::make_shared<Model>(llama_with(parameters));
+  job.workload = {.seq_len = 2, .global_batch = job.cluster.gpus, .saves = false};
+  const Choices choices = with_given(
+      strategy, Choices{.precision = strategy.precision, .sharding = strategy.sharding, .offload = strategy.offload});
+  const Prediction prediction = predict(job, with_defaults(job, choices));
+  // The smallest Llama has more parameters than some models do.
+  const double share = real(parameters) / real(job.model->parameter_count());
+  const bool offloads = strategy.offload.optimizer || strategy.offload.params;
+  Floor floor{parameters, state_bytes(prediction.gpu.by_kind, share),
+              offloads ? state_bytes(prediction.host.by_kind, share) : 0};
   if (floor.host_bytes > job.cluster.host_ram_bytes.value_or(INT64_MAX)) floor.verdict = Verdict::host_oom;
   if (floor.gpu_bytes > job.cluster.gpu.capacity_bytes) floor.verdict = Verdict::gpu_oom;
   return floor;

@@ -12,7 +12,7 @@ struct Floor {
   std::optional<Verdict> verdict;  // It is a failure, or empty.
 };
 
-// `job` has no model.
-Floor floor_of(int64_t parameters, const Job& job, const Strategy& strategy);
+// Simulates a Llama with so many parameters, in place of the model that `job` lacks.
+Floor floor_of(int64_t parameters, Job job, const Strategy& strategy);
 
 }  // namespace headroom

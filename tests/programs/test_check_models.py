@@ -40,3 +40,20 @@ def test_a_count_of_parameters_gives_a_floor_and_never_a_fit(tmp_path):
     small = check(tmp_path, "ddp.yaml", "--model", "voice.json", "--gpu", "a100-80gb", "--parameters", 10**8)
     assert (small["verdict"], small["floor"]["gpu_bytes"]) == ("unknown", 16 * 10**8)
     assert check(tmp_path, "ddp.yaml", "--gpu", "a100-80gb", "--parameters", 7 * 10**9)["verdict"] == "gpu-oom"
+
+
+@pytest.mark.parametrize("model", ["qwen3-0.6b", "llama-2-70b"])
+@pytest.mark.parametrize(
+    ("stage", "offloads", "on_gpu", "on_host"), [(1, False, 4 + 12 / 4, 0), (3, False, 16 / 4, 0), (2, True, 2, 16)]
+)
+def test_a_floor_lies_between_zeros_published_bytes_and_a_real_models_peak(
+    model, stage, offloads, on_gpu, on_host, tmp_path
+):
+    zero = {"stage": stage} | ({"offload_optimizer": {"device": "cpu"}} if offloads else {})
+    write(tmp_path, {"ds.json": {"zero_optimization": zero, "bf16": {"enabled": True}}})
+    job = ["ds.json", "--gpu", "a100-80gb", "--gpus", 4]
+    real = check(tmp_path, *job, "--model", model, "--seq-len", 16, "--micro-batch", 1, "--grad-accum", 1)
+    parameters = real["model"]["parameters"]
+    floor = check(tmp_path, *job, "--parameters", parameters)["floor"]
+    assert 0.99 * on_gpu * parameters <= floor["gpu_bytes"] <= real["gpu"]["peak_allocated_bytes"]
+    assert 0.99 * on_host * parameters <= floor["host_bytes"] <= real["host"]["peak_bytes"]
