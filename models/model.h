@@ -141,6 +141,7 @@ struct ModelFacts {
   std::string why_not_traced;                   // It is set where a trace was wanted, and could not be made.
   std::shared_ptr<const tracing::Trace> trace;  // It is null for a model that is described here.
   bool has_traced_towers = false;
+  bool can_checkpoint = true;  // transformers cannot checkpoint the layers of a few traced families.
   std::vector<TowerModule> towers;
   std::optional<Quantization> quantization;  // It is set for a checkpoint that is already quantised.
   std::vector<std::string> unread_keys;      // These keys of config.json may bear on shapes, and are not understood.

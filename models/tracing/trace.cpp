@@ -76,6 +76,7 @@ Step read_step(const Json& json) {
   take(json, "promoted", step.promoted);
   take_name(json, "autocast", step.autocast);
   take(json, "has_graph", step.has_graph);
+  take(json, "leads_to_side_result", step.leads_to_side_result);
   take(json, "only_copies_batches", step.only_copies_batches);
   take(json, "terms", step.terms);
   if (json.contains("turns"))
@@ -105,6 +106,7 @@ Program read_program(const Json& json) {
   Program program{json.at("values")};
   take_each(json, "steps", program.steps, read_step);
   take(json, "results", program.results);
+  take(json, "side_results", program.side_results);
   take(json, "parameters", program.parameters);
   return program;
 }

@@ -124,6 +124,7 @@ struct Step {
   std::vector<size_t> promoted;  // The inputs at these places decide the type of the outputs.
   Autocast autocast{};
   bool has_graph = true;
+  bool leads_to_side_result = false;
   bool only_copies_batches = false;  // With one sample, the input is already laid out as the output is.
   SizeId terms = kAbsent;            // This is the length of each of its sums.
   std::optional<Loop> loop;
@@ -142,7 +143,8 @@ struct Program {
   size_t values = 0;
   std::vector<Step> steps;
   std::vector<ValueId> results;
-  std::vector<size_t> parameters;  // Only an outer program has its own list.
+  std::vector<ValueId> side_results;  // A layer leaves these results for later ones, in an object that it was given.
+  std::vector<size_t> parameters;     // Only an outer program has its own list.
 };
 
 // Says where in the forward pass a parameter is first used.

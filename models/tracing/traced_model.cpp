@@ -59,6 +59,7 @@ void describe_traced(std::shared_ptr<const Trace> trace, Model& model) {
   const int64_t width = head.shape.back();
   model.vocabulary = head.shape.front();
   model.max_positions = trace->most_positions > 0 ? std::min(trace->most_positions, kMostPositions) : kMostPositions;
+  model.can_checkpoint = trace->has_checkpointing;
   model.max_positions_is_hard = trace->positions_are_a_table;
 
   add_block(model, BlockRole::embedding, "embedding", width);

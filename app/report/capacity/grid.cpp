@@ -77,7 +77,13 @@ Resolved resolve_on_any_stack(Words words, Stack stack) {
   // Between them these take every valid job, and the first takes the most.
   constexpr std::array kWidestStacks = {Stack::hf, Stack::native};
   try {
-    return {resolve(words)};
+    Question question = resolve(words);
+    // `plan` turns to another stack by itself for a traced model.
+    std::string refusal =
+        question.choices.stack == stack
+            ? ""
+            : fmt::format("the {} stack cannot train this model, which is only traced", name_of(stack));
+    return {std::move(question), std::move(refusal)};
   } catch (const InputError& refusal) {
     const Stack other_stack = kWidestStacks.at(stack == kWidestStacks.front() ? 1 : 0);
     words.insert(words.end(), {"--stack", name_of(other_stack)});

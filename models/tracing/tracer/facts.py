@@ -22,7 +22,7 @@ def _former_modules(model: Any) -> dict[str, list[str]]:
     import peft
     from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
 
-    found = {}
+    found: dict[str, list[str]] = {}
     for names in _FORMER_MODULES:
         lora = peft.LoraConfig(target_modules=names)
         convert_peft_config_for_transformers(lora, model, None)

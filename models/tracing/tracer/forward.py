@@ -13,6 +13,7 @@ from transformers import masking_utils
 from .attention import attention_around, mask_maker
 from .building import Built, is_plain_linear, linear_widths
 from .functions import Functions
+from .gradients import temporaries_of
 from .layers import Layers
 from .operators import Operators
 from .recorder import Recorder
@@ -91,10 +92,10 @@ def _custom_function(recorder: Recorder) -> Any:
 
     class Context:
         def __init__(self) -> None:
-            self.saved: list[Any] = []
+            self.saved_tensors: list[Any] = []
 
         def save_for_backward(self, *tensors: Any) -> None:
-            self.saved += leaves(tensors, torch.Tensor)
+            self.saved_tensors += leaves(tensors, torch.Tensor)
 
     def apply(cls: Any, *args: Any) -> Any:
         context, parameters = Context(), len(recorder.program.parameters)
@@ -103,9 +104,15 @@ def _custom_function(recorder: Recorder) -> Any:
         if len(recorder.program.parameters) > parameters or not isinstance(result, torch.Tensor):
             raise UntraceableError(f"{cls.__name__} has a backward pass of its own that runs other modules")
         with recorder.paused():
-            inputs = [recorder.value_of(tensor) for tensor in (result, *leaves(args, torch.Tensor), *context.saved)]
-            saved = list(range(len(inputs) - len(context.saved), len(inputs)))
+            inputs = [
+                recorder.value_of(tensor) for tensor in (result, *leaves(args, torch.Tensor), *context.saved_tensors)
+            ]
+            saved = list(range(len(inputs) - len(context.saved_tensors), len(inputs)))
             step = recorder.add_step("function", inputs, saved=saved)
+            gradient = torch.empty_like(result)
+            step.temporaries = temporaries_of(
+                lambda: cls.backward(context, gradient), [gradient, *context.saved_tensors]
+            )
             recorder.add_output(step, result).shares = inputs[0]
         return result
 
@@ -141,7 +148,7 @@ def _recording(built: Built, layers: Layers, recorder: Recorder, is_padded: bool
         mock.patch.object(torch, "autocast", autocast),
         mock.patch.dict(masking_utils.AttentionMaskInterface._global_mapping, masks),
     ]
-    stand_ins = {"maybe_autocast": lambda _: autocast}
+    stand_ins: dict[str, Callable[[Any], Any]] = {"maybe_autocast": lambda _: autocast}
     stand_ins["eager_attention_forward"] = lambda eager: attention_around(recorder, eager)
     for source in built.sources:
         found = {name: make(vars(source)[name]) for name, make in stand_ins.items() if name in vars(source)}

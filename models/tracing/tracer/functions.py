@@ -1,6 +1,7 @@
 """Records the functions that the planner has rules of its own for, and those that never reach the dispatcher."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,8 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        self._types_read: dict[Any, Value | None] = {}
+        # For each function, these are the lines that read a tensor's type, latest last.
+        self._types_read: dict[Any, dict[int, Value | None]] = defaultdict(dict)
         self._last_type_read: Value | None = None
         self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.requires_grad.__get__: self._requires_grad,
@@ -34,22 +36,29 @@ class Functions(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         recorder = self._recorder
-        caller = sys._getframe(1).f_code
+        caller = sys._getframe(1)
         if function == Tensor.dtype.__get__:
             if args[0].dtype == TRACED_DTYPE:
-                self._last_type_read = self._types_read[caller] = recorder.known_value(args[0])
+                reads = self._types_read[caller.f_code]
+                reads.pop(caller.f_lineno, None)
+                self._last_type_read = reads[caller.f_lineno] = recorder.known_value(args[0])
             return args[0].dtype
+        recorder.operators_of_call.clear()
         recorder.type_source = self._type_source(caller, function, args, kwargs)
         handler = self._handlers.get(function)
         return handler(function, *args, **kwargs) if handler else function(*args, **kwargs)
 
     def _type_source(self, caller: Any, function: Any, args: Any, kwargs: Any) -> Value | None:
-        """A type is only a name, so it is taken to come from the last tensor whose type the same function read."""
+        """A type is only a name, so it is taken to come from a read on the same line, or else from the latest."""
         if TRACED_DTYPE not in leaves((args, kwargs), torch.dtype):
             for tensor in leaves(args[1:] if function in (Tensor.to, Tensor.type_as) else args, Tensor):
                 if tensor.dtype == TRACED_DTYPE:
                     return self._recorder.known_value(tensor)
-        return self._types_read.get(caller, self._last_type_read)
+            return self._last_type_read
+        reads = self._types_read[caller.f_code]
+        if caller.f_lineno in reads:
+            return reads.pop(caller.f_lineno)
+        return next(reversed(reads.values()), self._last_type_read)
 
     def _requires_grad(self, _: Any, tensor: Any) -> bool:
         """No graph is built here, but code that asks is to take the path that it takes in training."""

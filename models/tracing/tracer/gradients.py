@@ -5,6 +5,7 @@ The planner can then play any mix of frozen and trained weights from one trace.
 
 import math
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,6 +107,16 @@ def _probe(call: Call, place: int) -> Gradient | None:
     return gradient
 
 
+def temporaries_of(backward: Callable[[], Any], existing: list[Any]) -> list[Allocation]:
+    """Runs a function's own backward pass, and returns what is alive at its peak, but for one result."""
+    with torch.no_grad(), _Allocations(existing) as made:
+        backward()
+    return [
+        Allocation(size_bytes // dtype.itemsize, 0 if dtype == existing[0].dtype else dtype.itemsize)
+        for _, size_bytes, dtype in made.at_peak[:-1]
+    ]
+
+
 class Gradients:
     def __init__(self) -> None:
         self._known: dict[Any, list[Gradient]] = {}
@@ -124,7 +135,7 @@ class Gradients:
         if step.kind == "function":
             saved = step.facts["saved"]
             arguments = [place for place in places if place > 0 and place not in saved]
-            return [Gradient(0), *(Gradient(place, saved, result=like(place)) for place in arguments)]
+            return [Gradient(0), *(Gradient(place, saved, [], step.temporaries, like(place)) for place in arguments)]
         if step.kind != "operator" or step.call is None:
             return []
         # These may have hundreds of inputs, whose gradients are all views.

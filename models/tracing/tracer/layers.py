@@ -151,10 +151,9 @@ class Layers:
             own = self.own_parameters[index]
             result_ids = {id(tensor) for tensor in leaves(result, torch.Tensor)}
             base_ids = {id(tensor._base) for tensor in leaves(result, torch.Tensor)}
+            program.side_results = [value for key, value in returned.items() if key not in result_ids | base_ids]
             # A layer that keeps a tensor for later, or takes one that it was not given, is run each time.
-            step.facts["has_side_values"] = not (
-                returned.keys() <= result_ids | base_ids and set(program.imports) <= set(values)
-            )
+            step.facts["has_side_values"] = bool(program.side_results or set(program.imports) - set(values))
             is_closed = result_ids <= {*returned, *ids} and set(program.parameters) <= set(own) and _is_plain(result)
             if is_closed and not step.facts["has_side_values"]:
                 recorded = _Recorded(

@@ -22,7 +22,7 @@ _ENVIRONMENT = {
 }
 
 
-def _outcome(config: dict[str, Any], hidden_packages: list[str]) -> dict[str, Any]:
+def outcome_of(config: dict[str, Any], hidden_packages: list[str]) -> dict[str, Any]:
     import transformers
 
     if int(transformers.__version__.partition(".")[0]) < 5:
@@ -57,5 +57,5 @@ def main() -> None:
     sys.modules.update(dict.fromkeys(hidden_packages))  # type: ignore[arg-type]
 
     output, sys.stdout = sys.stdout, sys.stderr
-    outcome = _outcome(json.loads(Path(sys.argv[1]).read_bytes()), hidden_packages)
+    outcome = outcome_of(json.loads(Path(sys.argv[1]).read_bytes()), hidden_packages)
     print(json.dumps(outcome | {"library_paths": paths}, separators=(",", ":")), file=output, flush=True)

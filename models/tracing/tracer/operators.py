@@ -104,7 +104,10 @@ class Operators(TorchDispatchMode):  # type: ignore[misc]
         is_cast = name == "_to_copy" and inputs[0].is_float and results[0].is_floating_point() and tensors[0].is_meta
         is_cast = is_cast and inputs[0].dtype != results[0].dtype
         kind = "cast" if is_cast else "softmax" if name == "_softmax" else "operator"
-        step = recorder.add_step(kind, inputs, "view" if name in _VIEWS else name)
+        # A product views and copies each of its factors. Which copies it skips for one sample cannot be told apart.
+        stem = "view" if name in _VIEWS else name
+        recorder.operators_of_call[stem] += stem != "clone"
+        step = recorder.add_step(kind, inputs, f"{stem} {recorder.operators_of_call[stem]}")
         step.call = call
         if not recorder.autocast_is_off and (name in _LOWERED or name in _RAISED):
             step.facts["autocast"] = "lower" if name in _LOWERED else "raise"

@@ -30,8 +30,8 @@ def _outlasts_loop(program: Program, steps: list[Step]) -> bool:
     return first.shares is None and any(value.freed_at is None or value.freed_at > last_turn for value in sharers)
 
 
-def _reached_by_gradients(program: Program, gradients: Gradients) -> set[Value | None]:
-    reached: set[Value | None] = set(program.results)
+def _reached_by_gradients(program: Program, results: list[Value], gradients: Gradients) -> set[Value | None]:
+    reached: set[Value | None] = set(results)
     for step in reversed(program.steps):
         if not step.has_graph or not any(value in reached for value in step.outputs):
             continue
@@ -54,7 +54,8 @@ class Writer:
         self._own_sites = next(iter(self._sites.values()))
         self._sites_alone = _by_site(alone) if alone else self._own_sites
         self._factors: dict[Value, list[Factor]] = {}
-        self._reached = _reached_by_gradients(self._program, gradients)
+        self._reached = _reached_by_gradients(self._program, self._program.results, gradients)
+        self._kept_aside = _reached_by_gradients(self._program, self._program.side_results, gradients)
         self._outlasting: dict[int, bool] = {}
 
     def to_json(self) -> Json:
@@ -68,7 +69,8 @@ class Writer:
                 steps.append(self._write_step(step, turns[step.site]))
                 turns[step.site] += 1
         results = [value.index for value in self._program.results]
-        return {"values": len(self._program.values), "steps": steps, "results": results}
+        aside = [value.index for value in self._program.side_results]
+        return {"values": len(self._program.values), "steps": steps, "results": results, "side_results": aside}
 
     def unseen_share(self) -> float:
         """Returns the share of the last shape's new elements that come from lines which the first shape never ran."""
@@ -111,6 +113,8 @@ class Writer:
             written["gradients"] = [self._write_gradient(step, gradient) for gradient in gradients]
         if step.kind in ("write_through", "function"):
             written["kind"] = "operator"
+        if any(value in self._kept_aside for value in step.outputs):
+            written["leads_to_side_result"] = True
         if not has_graph:
             written["has_graph"] = False
         if step.call and step.call.function is torch.ops.aten.clone.default and step.site not in self._sites_alone:
@@ -167,6 +171,6 @@ class Writer:
 
 def trained_parameters(program: Program, gradients: Gradients) -> set[int]:
     """Returns the places, in the program's own list, of the parameters that its results have gradients for."""
-    reached = _reached_by_gradients(program, gradients)
+    reached = _reached_by_gradients(program, program.results, gradients)
     steps = [step for step in program.steps if step.kind in ("parameter", "linear") and step.has_graph]
     return {place for step in steps if step.outputs[0] in reached for place in step.facts["parameters"]}

@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
@@ -20,7 +21,7 @@ _places_in_source: dict[tuple[int, int], int] = {}
 
 
 def _place_of(frame: FrameType) -> int:
-    """From Python 3.11 on, the instruction that makes a call changes as the code warms up, and its position does not."""
+    """From Python 3.11 on, the instruction that makes a call changes as code warms up. Its position does not."""
     code, instruction = frame.f_code, frame.f_lasti
     key = id(code), instruction
     if key not in _places_in_source:
@@ -47,6 +48,7 @@ class Recorder:
         self.is_paused = False
         self.autocast_is_off = False
         self._open_modules: list[Step] = []
+        self.operators_of_call: Counter[str] = Counter()  # The current call of a function has run these.
         self.type_source: Any = None  # A new 16-bit tensor has its type from this value.
         self._places = {id(parameter): place for place, parameter in enumerate(parameters)}
         self._live: dict[int, tuple[weakref.ref[Any], Value]] = {}

@@ -43,8 +43,8 @@ class Factor:
 def _candidates(seen: Seen) -> Iterator[Factor]:
     """Yields each form of formula, simplest first, with the numbers that take it through the first two points."""
     (first, first_size), (second, second_size) = seen[:2]
-    for has_offset, multiple, powers in itertools.product((False, True), _MULTIPLES, _POWERS):
-        form = Factor(Fraction(1), *powers, length_multiple=multiple)
+    for has_offset, multiple, (samples_power, length_power) in itertools.product((False, True), _MULTIPLES, _POWERS):
+        form = Factor(Fraction(1), samples_power, length_power, length_multiple=multiple)
         if not has_offset:
             if form.term(first):
                 yield replace(form, scale=Fraction(first_size, form.term(first)))

@@ -64,6 +64,7 @@ class Step:
     facts: Json = field(default_factory=dict)  # These are the same at every shape.
     counts: dict[str, int] = field(default_factory=dict)  # These may depend on the shape.
     call: Call | None = None
+    temporaries: list[Any] = field(default_factory=list)  # A function's own backward pass takes these.
     callee: Program | None = None
     has_graph: bool = True
 
@@ -76,6 +77,7 @@ class Program:
     values: list[Value] = field(default_factory=list)
     imports: dict[Value, Value] = field(default_factory=dict)  # from the outer program's values to its own
     results: list[Value] = field(default_factory=list)
+    side_results: list[Value] = field(default_factory=list)  # The layer keeps these somewhere, and returns none.
     parameters: list[int] = field(default_factory=list)  # Each is a place in the model's list.
     unowned: dict[int, Value] = field(default_factory=dict)  # These are parameters and constants, by their ids.
     is_routed: bool = False  # Python chose among modules by values that depend on the weights.

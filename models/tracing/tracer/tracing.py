@@ -70,8 +70,9 @@ class Tracer:
         if self._loops_over_tokens(first, second):
             if self._loops_over_tokens(first, _SHAPE_OF_WHOLE_CHUNKS):
                 return _SHAPES_FOR_A_LOOP_OVER_TOKENS
-            # Only the tokens after the last whole chunk are taken one by one, and the usual shapes have none.
+            # Only the tokens after the last whole chunk are taken one by one, and these shapes have none.
             self._firm_multiple = _SHAPE_OF_WHOLE_CHUNKS.length
+            return [*_USUAL_SHAPES[:-1], Shape(5, 1024)]
         most = self._most_positions or _LONG_SHAPE.length
         if most < _USUAL_SHAPES[-1].length:
             return _SHAPES_FOR_FEW_POSITIONS

@@ -29,9 +29,11 @@ int64_t need_bytes_of(const Prediction& prediction) {
 
 bool is_batch_open(const Choices& choices) { return !choices.micro_batch && !choices.grad_accum; }
 
+int64_t most_checkpointed_layers(const Job& job) { return job.model->can_checkpoint ? job.model->layers : 0; }
+
 // Gives a layout the smallest micro-batch and the most checkpointing that the choices allow.
 Strategy at_its_smallest(const Job& job, const Choices& choices, Strategy layout) {
-  layout.checkpointed_layers = choices.checkpointed_layers.value_or(job.model->layers);
+  layout.checkpointed_layers = choices.checkpointed_layers.value_or(most_checkpointed_layers(job));
   return is_batch_open(choices) ? with_micro_batch(job, layout, 1) : layout;
 }
 
@@ -126,7 +128,7 @@ class GridSearch {
   // Returns whether the layout may fit.
   bool open_layout(Strategy layout) {
     bool may_fit = false;
-    for (const int64_t layers : fixed_or(choices_.checkpointed_layers, {job_.model->layers, 0})) {
+    for (const int64_t layers : fixed_or(choices_.checkpointed_layers, {most_checkpointed_layers(job_), 0})) {
       layout.checkpointed_layers = layers;
       if (!ladders_.emplace_back(job_, choices_, layout).has_candidate()) break;
       may_fit = true;

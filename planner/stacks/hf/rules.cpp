@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "models/tracing/trace.h"
 #include "planner/stacks/emulation/pytorch_process.h"
 #include "planner/stacks/hf/objectives/generation.h"
 #include "planner/stacks/hf/optimizers.h"
@@ -112,8 +111,6 @@ void take_defaults(const Job& job, const Choices& choices, Strategy& strategy) {
   check_lora_targets(*job.model, targets, adaptable_modules(*job.model));
 }
 
-bool can_checkpoint(const Model& model) { return !model.trace || model.trace->has_checkpointing; }
-
 bool library_has(Attention kernel, const Job& job, const Strategy& strategy) {
   const Versions versions = emulation::versions_of(strategy.settings);
   if (kernel == Attention::eager) return true;
@@ -145,7 +142,7 @@ void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding
     found.push_back({code, Severity::error, std::move(message), std::move(fix)});
   };
   add_quantization_obstacles(job, strategy, behaviour, found);
-  if (strategy.checkpointed_layers > 0 && !can_checkpoint(*job.model))
+  if (strategy.checkpointed_layers > 0 && !job.model->can_checkpoint)
     add("unsupported-checkpointing", fmt::format("transformers cannot checkpoint the layers of {}.", job.model->family),
         "--checkpointing none");
   if (behaviour.value(Setting::device_map) > 1 && (job.cluster.gpus > 1 || sharding != Sharding::none))

@@ -10,7 +10,6 @@ std::optional<UnsupportedOption> first_unsupported(const Job& job, const Choices
 // Fills in precision, attention, loss and LoRA's targets. Throws InputError for a target that the model lacks.
 void take_defaults(const Job& job, const Choices& choices, Strategy& strategy);
 
-bool can_checkpoint(const Model& model);
 // Whether this version of transformers has it for this family.
 bool library_has(Attention kernel, const Job& job, const Strategy& strategy);
 Attention best_attention(const Job& job, const Strategy& strategy);

@@ -30,7 +30,8 @@ class BlockRun {
       const emulation::Frame* const frame = pass_.process.engine.frame.get();
       const size_t first_node = frame != nullptr ? frame->refilled : 0;
       Tensor output = run(op, pass_.process.weights.of(index_, index));
-      if (frame != nullptr && frame->is_refilling && leads_to_export(op)) keep_graph(*frame, first_node);
+      if (frame != nullptr && frame->is_refilling && leads_to_export(op))
+        pass_.side_values->keep_graph(*frame, first_node);
       for (const size_t value : op.inputs) {
         if (last_user_[value] == &op) values_[value] = {};
       }
@@ -48,13 +49,6 @@ class BlockRun {
              return user.outputs[0] <= std::ranges::max(block_.exports) && std::ranges::count(user.inputs, value) > 0 &&
                     leads_to_export(user);
            });
-  }
-
-  // A recomputed value is exported again, and keeps alive all that its own graph has saved.
-  void keep_graph(const emulation::Frame& frame, size_t first_node) const {
-    for (size_t node = first_node; node < frame.refilled; ++node) {
-      for (const Tensor& saved : frame.nodes[node]->saved) pass_.side_values->graphs.push_back(saved);
-    }
   }
 
   void store(const Operator& op, Tensor output) {
@@ -109,8 +103,13 @@ class BlockRun {
   Tensor run(const Operator& op, const OperatorModules& modules) {
     const Tensor& x = values_[op.inputs.empty() ? kBlockInput : op.inputs[0]];
     switch (op.kind) {
-      case OperatorKind::embedding:
-        return look_up(modules[0].base, output_elements(op));
+      case OperatorKind::embedding: {
+        const Tensor rows = look_up(modules[0].base, output_elements(op));
+        // Where the rows are scaled, that may be part of the module, and run_model follows the hook.
+        const bool is_scaled = std::ranges::count(block_.operators, OperatorKind::scale, &Operator::kind) > 0;
+        const bool is_hooked = index_ == 0 && !is_scaled && pass_.is_checkpointed();
+        return is_hooked && !rows.requires_grad() ? requiring_gradient(rows) : rows;
+      }
       case OperatorKind::position_embedding:
         return emulation::add(x, look_up(modules[0].base, x.elements / pass_.samples));
       case OperatorKind::rms_norm:
@@ -275,16 +274,15 @@ ModelOutput run_last_block(Pass pass, Tensor hidden) {
 ModelOutput run_model(const Process& process, Wrapper& wrapper, const ModelCall& call) {
   Engine& engine = process.engine;
   const std::vector<Block>& blocks = process.job.model->blocks;
-  const bool is_checkpointed = engine.modes.is_training && process.strategy.checkpointed_layers > 0;
   std::vector<Tensor> cache;
   Pass pass{call, process, wrapper};
   if (std::ranges::any_of(blocks, [](const Block& block) { return !block.exports.empty(); }))
     pass.side_values = std::make_shared<SideValues>();
-  if (call.fills_cache || (process.behaviour.is_on(Setting::use_cache) && !is_checkpointed))
+  if (call.fills_cache || (process.behaviour.is_on(Setting::use_cache) && !pass.is_checkpointed()))
     pass.key_value_cache = &cache;
 
   if (process.job.model->trace) {
-    ModelOutput output = run_traced_model(pass);
+    ModelOutput output = run_traced_model(std::move(pass));
     output.key_value_cache = std::move(cache);
     return output;
   }
@@ -293,7 +291,7 @@ ModelOutput run_model(const Process& process, Wrapper& wrapper, const ModelCall&
   for (size_t block = 0; block + 1 < blocks.size(); ++block) {
     const bool is_layer = blocks[block].role == BlockRole::layer;
     if (is_layer && blocks[block].layer == 0) {
-      if (is_checkpointed && !hidden.requires_grad()) {
+      if (pass.is_checkpointed() && !hidden.requires_grad()) {
         hidden = requiring_gradient(hidden);
         if (process.behaviour.dialect.scales_after_embedding) embeddings = hidden = emulation::mul_constant(hidden);
       }

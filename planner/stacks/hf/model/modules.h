@@ -25,6 +25,12 @@ struct SideValues {
   // The key is the block that exports one, and its value there.
   std::map<std::pair<size_t, size_t>, Tensor> values;
   std::vector<Tensor> graphs;
+
+  // A recomputed value is exported again, and keeps alive all that its own graph has saved.
+  void keep_graph(const emulation::Frame& frame, size_t first_node) {
+    for (size_t node = first_node; node < frame.refilled; ++node)
+      graphs.insert(graphs.end(), frame.nodes[node]->saved.begin(), frame.nodes[node]->saved.end());
+  }
 };
 
 struct RopeTable {
@@ -44,6 +50,7 @@ struct Pass : ModelCall {
   std::shared_ptr<SideValues> side_values;  // Each checkpoint keeps them until its backward pass.
 
   int64_t tokens() const { return samples * length; }
+  bool is_checkpointed() const { return process.engine.modes.is_training && process.strategy.checkpointed_layers > 0; }
   // Returns an empty tensor for a null weight.
   Tensor use(Weight* weight) const;
 

@@ -73,10 +73,8 @@ class Replay {
       case StepKind::attention:
       case StepKind::sdpa:
         return attend_to(step);
-      case StepKind::embedded: {
-        const bool is_checkpointed = engine_.modes.is_training && pass_.process.strategy.checkpointed_layers > 0;
-        return values.set(step.outputs[0], is_checkpointed && !x.requires_grad() ? requiring_gradient(x) : x);
-      }
+      case StepKind::embedded:
+        return values.set(step.outputs[0], pass_.is_checkpointed() && !x.requires_grad() ? requiring_gradient(x) : x);
       case StepKind::enter:
       case StepKind::leave:
         return run_hooks(step, x.requires_grad());
@@ -194,12 +192,20 @@ void call_layer(const Pass& pass, size_t block, const tracing::Step& call, Trace
   const size_t main = place_of_hidden_states(call, values, hidden.elements);
   // A recomputation has no use for the other results.
   const auto results = std::make_shared<std::vector<TracedValue>>();
-  const auto layer = [pass, &program, &call, sizes = values.sizes(), arguments = std::move(arguments), main,
+  const auto layer = [pass, block, &program, &call, sizes = values.sizes(), arguments = std::move(arguments), main,
                       wanted = std::weak_ptr(results)](const Tensor& x) {
     Replay replay(pass, program, call.parameters, sizes);
     replay.arguments = arguments;
     replay.arguments.front().tensor = x;
-    for (const tracing::Step& step : program.steps) replay.play(step);
+    const emulation::Frame* const frame = pass.process.engine.frame.get();
+    for (const tracing::Step& step : program.steps) {
+      const size_t first_node = frame != nullptr ? frame->refilled : 0;
+      replay.play(step);
+      if (step.leads_to_side_result && frame != nullptr && frame->is_refilling)
+        pass.side_values->keep_graph(*frame, first_node);
+    }
+    for (const tracing::ValueId id : program.side_results)
+      pass.side_values->values[{block, id}] = replay.values[id].tensor;
     if (const auto kept = wanted.lock()) {
       for (const tracing::ValueId id : program.results) kept->push_back(replay.values[id]);
     }
@@ -237,7 +243,7 @@ void pass_over_layer(const tracing::Step& call, TracedValues& values) {
 // Plays the outer program, and tells the wrapper where each block begins and ends.
 class OuterReplay {
  public:
-  explicit OuterReplay(const Pass& pass)
+  explicit OuterReplay(Pass& pass)
       : pass_(pass),
         model_(*pass.process.job.model),
         program_(model_.trace->outer(
@@ -285,7 +291,9 @@ class OuterReplay {
     }
     replay_.values.free_after(step);
     const size_t before_head = model_.blocks.size() - 2;
-    if (--layers_to_come_ == 0 && model_.blocks[before_head].role != BlockRole::layer) move_to(before_head);
+    if (--layers_to_come_ > 0) return;
+    pass_.side_values.reset();
+    if (model_.blocks[before_head].role != BlockRole::layer) move_to(before_head);
   }
 
   ModelOutput play_tail(std::span<const tracing::Step> tail) {
@@ -317,7 +325,7 @@ class OuterReplay {
     return output;
   }
 
-  const Pass& pass_;
+  Pass& pass_;
   const Model& model_;
   const tracing::Program& program_;
   Replay replay_;
@@ -328,6 +336,9 @@ class OuterReplay {
 
 }  // namespace
 
-ModelOutput run_traced_model(const Pass& pass) { return OuterReplay(pass).run(); }
+ModelOutput run_traced_model(Pass pass) {
+  pass.side_values = std::make_shared<SideValues>();
+  return OuterReplay(pass).run();
+}
 
 }  // namespace headroom::hf

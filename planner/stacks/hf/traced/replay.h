@@ -6,6 +6,6 @@
 
 namespace headroom::hf {
 
-ModelOutput run_traced_model(const Pass& pass);
+ModelOutput run_traced_model(Pass pass);
 
 }  // namespace headroom::hf
