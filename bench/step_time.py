@@ -149,8 +149,8 @@ def main() -> int:
         alternatives = [trial.measured_seconds for trial in trials if trial.peak_bytes <= cap_bytes]
         excess = chosen.measured_seconds / min(alternatives) - 1
         print(
-            f"Chosen {label}: {' '.join(chosen.name.split())}, {excess:.1%} slower than the fastest of {len(alternatives)}"
-            f" (at most {MOST_EXCESS_OF_CHOICE:.0%})"
+            f"Chosen {label}: {' '.join(chosen.name.split())}, {excess:.1%} slower than the fastest of"
+            f" {len(alternatives)} (at most {MOST_EXCESS_OF_CHOICE:.0%})"
         )
         is_met = is_met and excess <= MOST_EXCESS_OF_CHOICE
     return 0 if is_met else 1

@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -109,7 +109,7 @@ def compare(family: str, job_name: str, root: Path) -> float | str:
     folder, job = root / family, JOBS[job_name]
     answer = json.loads(ask(folder, job.flags())[0].stdout)
     if any(finding["code"] == "newer-than-library" for finding in answer["findings"]):
-        job = TracedJob(**vars(job) | {"attention": "eager"})
+        job = replace(job, attention="eager")
     try:
         whole = trace(save_default_config(family, folder), job)
     except Exception as error:
@@ -123,9 +123,7 @@ def report(results: list[Result]) -> None:
             print(f"{result.family}: {result.outcome}: {result.cause}")
     firm = [result for result in results if result.outcome == "firm"]
     traced = [result for result in firm if result.is_traced]
-    print(
-        f"Firm with the exact count: {len(firm)} of {len(results)}, {len(firm) / len(results):.0%}; {len(traced)} traced"
-    )
+    print(f"Firm and exact: {len(firm)} of {len(results)}, {len(firm) / len(results):.0%}; {len(traced)} traced")
     for name, group, field in (
         ("First answer, traced", traced, "first_seconds"),
         ("Later answers, traced", traced, "later_seconds"),
