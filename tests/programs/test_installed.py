@@ -1,20 +1,23 @@
 """What needs no network of an install. scripts/test-install takes each route in full."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from reference.runs import BIN, ROOT, answer, run
+from reference.runs import BIN, ROOT, answer, read_metrics, run
 
 JOB = ["--model", "llama-7b", "--gpu", "a100-80gb", "--gpus", "8", "--seq-len", "2048"]
 TRAIN = ["train", "--model", ROOT / "examples/tiny-model", "--from-scratch", "--data", ROOT / "examples/alpaca.json"]
 
 
-def output_of(*command, env=None, status=0):
-    done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True, check=False, timeout=300)
+def output_of(*command, env=None, status=0, timeout=300):
+    done = subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, text=True, check=False, timeout=timeout
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout if status == 0 else done.stderr
 
@@ -52,7 +55,21 @@ def test_the_example_builds_outside_the_tree_and_agrees_with_the_command(install
     assert "did you mean 'llama-7b'" in output_of(tmp_path / "fewest-gpus", "lama-7b", "t4", status=2)
 
 
+def test_the_installed_kit_builds_a_runtime_that_trains(installed, tmp_path):
+    env = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin", "HEADROOM_CACHE": str(tmp_path / "cache")}
+    output_of(installed / "bin/headroom", "build-runtime", env=env, timeout=1800)
+    job = [*TRAIN, "--device", "cpu", "--steps", 2, "--json"]
+    own = json.loads(output_of(installed / "bin/headroom", *job, "--output", tmp_path / "installed", env=env))
+    assert own["run"]["steps"] == answer(*job, "--output", tmp_path / "built")["run"]["steps"] == 2
+    losses = [
+        [row["loss"] for row in read_metrics(tmp_path / name) if "loss" in row] for name in ("installed", "built")
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
 def test_train_says_what_to_install_or_build(installed, tmp_path):
+    installed = shutil.copytree(installed, tmp_path / "own copy", symlinks=True)
+
     def refusal(env):
         return output_of(installed / "bin/headroom", *TRAIN, "--no-save", env=env, status=2)
 
