@@ -1,4 +1,4 @@
-# All that builds headroom, with no root. docs/installing.md has the commands, and wheels are built with it too.
+# All that builds headroom, with no root. docs/quick-start.md has the commands, and wheels are built with it too.
 name: headroom
 channels:
   - conda-forge

@@ -114,7 +114,7 @@ void add_strategy_flags(CLI::App& app, StrategyFlags& flags) {
   add_number<int64_t>(app, "--pp", flags.pipeline_degree, 1, kMostStages, "Pipeline parallelism: stages");
   app.add_option("--stage-layers", flags.stage_layers, "Layers in each stage, as in 11,11,10 [balanced]");
   app.add_option("--set", flags.settings,
-                 "KEY=VALUE, as in transformers=4.48 or zero_init=false; see docs/predictions.md")
+                 "KEY=VALUE, as in transformers=4.48 or zero_init=false; see docs/reference.md")
       ->allow_extra_args(false)
       ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
 }

@@ -108,7 +108,7 @@ fs::path build_runtime() {
                                     program};
   std::ranges::transform(words, words.begin(), shell_quote);
   if (std::system(join(words, " ").c_str()) != 0)  // NOLINT(bugprone-command-processor): every word is quoted
-    throw RunError("the runtime was not built; docs/installing.md says what it needs");
+    throw RunError("the runtime was not built; docs/quick-start.md says what it needs");
   return program;
 }
 

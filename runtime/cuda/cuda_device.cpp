@@ -45,7 +45,7 @@ CardMemory card_memory() {
 
 // A CUDA that is too new for the card or the driver sees no card, and cannot say what it was built for.
 void check_can_run_on(int index) {
-  constexpr const char* kThen = "`, and then `headroom build-runtime` (see docs/installing.md)";
+  constexpr const char* kThen = "`, and then `headroom build-runtime` (see docs/quick-start.md)";
   if (index >= c10::cuda::device_count()) {
     throw RunError(c10::str("LibTorch cannot use this GPU. Its CUDA ", CUDART_VERSION / 1000,
                             " may be too new for the card or the driver; if so, run `",

@@ -8,7 +8,7 @@ namespace headroom {
 
 namespace {
 
-constexpr const char* kNoCuda = "this runtime was built against a LibTorch without CUDA; see docs/installing.md";
+constexpr const char* kNoCuda = "this runtime was built against a LibTorch without CUDA; see docs/quick-start.md";
 
 }  // namespace
 

@@ -217,7 +217,8 @@ def test_gemma_3_with_its_vision_tower_has_transformers_count(tmp_path):
     assert ask(f"{LLAMA} --model {tmp_path}")["model"]["parameters"] == count_with_transformers(config)
 
 
-def test_an_unknown_decoder_is_approximate_and_counted_from_its_headers(tmp_path):
+def test_an_untraced_decoder_is_approximate_and_counted_from_its_headers(tmp_path, monkeypatch):
+    monkeypatch.setenv("HEADROOM_PYTHON", str(tmp_path / "none"))
     model = transformers.AutoModelForCausalLM.from_config(transformers.Starcoder2Config(**TRAINER_FAMILIES["llama"]))
     model.save_pretrained(tmp_path)
     done = run("fit", *LLAMA.split(), "--model", tmp_path)
@@ -240,7 +241,7 @@ def test_what_is_not_a_decoder_is_refused(tmp_path):
 
 def test_every_setting_is_in_the_manual():
     keys = run("fit", *LLAMA.split(), "--set", "?=1").stderr.strip().partition("it has ")[2].split(", ")
-    manual = (ROOT / "docs" / "predictions.md").read_text()
+    manual = (ROOT / "docs" / "reference.md").read_text()
     assert len(keys) > 40
     assert [key for key in keys if f"`{key}`" not in manual] == []
 
