@@ -28,7 +28,8 @@ ModelSource from_config_file(const std::string& name, const fs::path& config) {
 
 // Python writes an infinite number as a bare word, as it does for the limits of Mamba 2. This one is as long.
 Json parse_config(const ModelSource& source) {
-  return parse_json(replace_all(source.config_text, "Infinity", "1.00e308"), source.config_origin);
+  const std::string finite = replace_all(source.config_text, "Infinity", "1.00e308");
+  return parse_json(replace_all(finite, "\"1.00e308\"", "\"Infinity\""), source.config_origin);
 }
 
 void fetch_weights(HubRepository& repository) {
@@ -103,7 +104,7 @@ Model describe_or_trace_model(const ModelSource& source, std::optional<bool> is_
   const JsonFields config(json, source.config_origin);
   const bool is_of_another_task = config.has("architectures") && !names_causal_model(config) && !is_built_in(config);
   if (!is_traced.value_or(!is_built_in(config)) || is_of_another_task) return describe_model(source);
-  tracing::TraceOutcome outcome = tracing::find_trace(source.config_text);
+  tracing::TraceOutcome outcome = tracing::find_trace(json.dump());
   if (outcome.trace) return describe_traced_model(config, source.name, std::move(outcome.trace));
   try {
     Model model = describe_model(source);

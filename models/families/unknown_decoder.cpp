@@ -10,16 +10,28 @@ namespace {
 int64_t first_of(const JsonFields& config, std::initializer_list<const char*> keys, int64_t most,
                  int64_t fallback = 0) {
   for (const char* key : keys) {
+    // Some families list a size for each layer.
+    if (config.has(key) && config.at(key).is_array() && !config.at(key).empty()) {
+      const Json largest = {{key, *std::max_element(config.at(key).begin(), config.at(key).end())}};
+      return JsonFields(largest, config.origin()).integer(key, 1, most);
+    }
     if (config.has(key) && config.at(key) != 0) return config.integer(key, 1, most);
   }
   if (fallback == 0) config.reject(*keys.begin(), "is missing, so this unknown kind of model cannot even be estimated");
   return fallback;
 }
 
+JsonFields text_model_of(const JsonFields& config) {
+  for (const char* key : {"text_config", "llm_config", "language_config", "decoder"}) {
+    if (config.has(key) && config.at(key).is_object()) return config.object(key);
+  }
+  return config;
+}
+
 }  // namespace
 
 void describe_unknown_decoder(const JsonFields& whole, int64_t stored_parameters, Model& model) {
-  const JsonFields config = whole.has("text_config") ? whole.object("text_config") : whole;
+  const JsonFields config = text_model_of(whole);
   const int64_t hidden = first_of(config, {"hidden_size", "n_embd", "d_model"}, kWidestLayer);
   const int64_t layers =
       first_of(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"}, kMostLayers);

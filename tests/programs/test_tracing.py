@@ -67,7 +67,10 @@ def test_python_starts_once_for_a_config_and_its_libraries(tmp_path):
 
 
 def test_without_transformers_the_answer_is_unknown_even_where_the_estimate_fails(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(STARCODER))
+    text = STARCODER | {"intermediate_size": [9216, 18432] * 16}
+    (tmp_path / "config.json").write_text(
+        json.dumps({key: text[key] for key in ("model_type", "architectures")} | {"text_config": text})
+    )
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     for python, cause in ((tmp_path / "bare/bin/python", "has no torch"), (tmp_path / "none", "cannot be run")):
         env = {"HEADROOM_PYTHON": str(python), "HEADROOM_CACHE": str(tmp_path / "cache")}

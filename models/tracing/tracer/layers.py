@@ -1,6 +1,6 @@
 """Records each distinct layer as a program of its own, and passes over the layers that are like it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -87,13 +87,15 @@ class _Argument:
     place: int
 
 
-def _description(nested: Any) -> Any:
+def _description(nested: Any, own_index: int | None) -> Any:
     if isinstance(nested, torch.Tensor):
         return tuple(nested.shape), nested.stride(), nested.dtype
     if isinstance(nested, dict):
-        return tuple((key, _description(item)) for key, item in nested.items())
+        return tuple((key, _description(item, own_index)) for key, item in nested.items())
     if isinstance(nested, list | tuple):
-        return tuple(map(_description, nested))
+        return tuple(_description(item, own_index) for item in nested)
+    if type(nested) is int and nested == own_index:
+        return _LayerIndex
     return nested if type(nested) in _PLAIN else type(nested)
 
 
@@ -108,6 +110,7 @@ class Layers:
         places = {id(parameter): place for place, parameter in enumerate(parameters)}
         self.indices = {id(layer): index for index, layer in enumerate(layers)}
         self.own_parameters = [[places[id(parameter)] for parameter in layer.parameters()] for layer in layers]
+        self._owners = Counter(place for own in self.own_parameters for place in own)
         signatures: dict[Any, int] = {}
         self._own_indices: list[list[int]] = [[] for _ in layers]
         self._kinds = [
@@ -124,7 +127,9 @@ class Layers:
             ids = [id(tensor) for tensor in tensors]
             values = [recorder.known_value(tensor) for tensor in tensors]
             repeats = tuple(ids.index(each) if value else -1 for each, value in zip(ids, values, strict=True))
-            key = self._kinds[index], _description(arguments), repeats
+            # A layer is given its index to find its place in a cache, or its own part of what layers share.
+            shares = any(self._owners[place] > 1 for place in self.own_parameters[index])
+            key = self._kinds[index], _description(arguments, None if shares else index), repeats
             step = recorder.add_step("layer", layer=index)
             for recorded in self._recorded[key]:
                 if self._answers_alike(index, recorded.questions):

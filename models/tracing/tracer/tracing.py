@@ -68,7 +68,8 @@ class Tracer:
     def _choose_shapes(self) -> list[Shape]:
         first, second = _SHAPES_FOR_A_LOOP_OVER_TOKENS[:2]
         if self._loops_over_tokens(first, second):
-            if self._loops_over_tokens(first, _SHAPE_OF_WHOLE_CHUNKS):
+            is_costly = len(_all_steps(self._record(first))) > _MOST_STEPS_TO_RECORD_TWICE
+            if is_costly or self._loops_over_tokens(first, _SHAPE_OF_WHOLE_CHUNKS):
                 return _SHAPES_FOR_A_LOOP_OVER_TOKENS
             # Only the tokens after the last whole chunk are taken one by one, and these shapes have none.
             self._firm_multiple = _SHAPE_OF_WHOLE_CHUNKS.length
