@@ -11,14 +11,24 @@
 namespace headroom {
 namespace {
 
-// Parsing does not recurse, but copying and printing a value do, so depth is bounded. Real files nest fewer than ten
-// levels.
+// Copying and printing a value recurse, so depth is bounded. Real files nest fewer than ten levels.
 constexpr int kDeepestNesting = 100;
 
-bool nests_within(const Json& value, int levels) {
-  if (!value.is_structured()) return true;
-  return levels > 0 &&
-         std::ranges::all_of(value, [levels](const Json& item) { return nests_within(item, levels - 1); });
+// The library would first build the whole value, at some 60 bytes for each bracket.
+void check_nesting(std::string_view text, std::string_view origin) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t index = 0; index < text.size(); ++index) {
+    const char letter = text[index];
+    if (letter == '"') in_string = !in_string;
+    if (in_string) {
+      if (letter == '\\') ++index;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kDeepestNesting) {
+      throw InputError(fmt::format("{}: nested more than {} levels deep", origin, kDeepestNesting));
+    }
+  }
 }
 
 // The library's message without its code, its position and the raw bytes that it last read.
@@ -35,10 +45,9 @@ std::string cause_of(const Json::exception& error) {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view origin, int64_t first_line) {
+  check_nesting(text, origin);
   try {
-    Json value = Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-    if (nests_within(value, kDeepestNesting)) return value;
-    throw InputError(fmt::format("{}: nested more than {} levels deep", origin, kDeepestNesting));
+    return Json::parse(text, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);
   } catch (const Json::parse_error& error) {
     const int64_t line = first_line + std::ranges::count(text.substr(0, std::max<size_t>(error.byte, 1) - 1), '\n');
     throw InputError(fmt::format("{}:{}: not valid JSON: {}", origin, line, cause_of(error)));
