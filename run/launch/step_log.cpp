@@ -10,17 +10,21 @@
 
 namespace headroom {
 
-StepLog::StepLog(fs::path metrics_file, int64_t finished_steps, int64_t total_steps)
-    : metrics_file_(std::move(metrics_file)), finished_before_(finished_steps), total_steps_(total_steps) {
-  if (metrics_file_.empty() || !fs::exists(metrics_file_)) return;
-  std::ifstream lines(metrics_file_);
+void drop_metrics_after(const fs::path& metrics_file, int64_t finished_steps) {
+  if (metrics_file.empty() || !fs::exists(metrics_file)) return;
+  std::ifstream lines(metrics_file);
   uintmax_t kept_bytes = 0;
   // The file need not start at the first update, since it may have been deleted before an earlier resumption.
   for (std::string line; std::getline(lines, line) && !lines.eof(); kept_bytes += line.size() + 1) {
     const Json record = Json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (!record.contains("step") || record["step"] > finished_steps) break;
   }
-  fs::resize_file(metrics_file_, kept_bytes);
+  fs::resize_file(metrics_file, kept_bytes);
+}
+
+StepLog::StepLog(fs::path metrics_file, int64_t finished_steps, int64_t total_steps)
+    : metrics_file_(std::move(metrics_file)), finished_before_(finished_steps), total_steps_(total_steps) {
+  drop_metrics_after(metrics_file_, finished_steps);
 }
 
 void StepLog::sync() const {

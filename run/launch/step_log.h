@@ -30,6 +30,9 @@ struct StepRecord {
   std::optional<Rewards> rewards;
 };
 
+// A resumed run takes the updates after its checkpoint again.
+void drop_metrics_after(const fs::path& metrics_file, int64_t finished_steps);
+
 // Rank 0's record of a run: metrics.jsonl, if it has a path, and the progress bar.
 class StepLog {
  public:

@@ -6,6 +6,7 @@
 
 #include "data/unicode.h"
 #include "run/launch/resumption.h"
+#include "run/launch/step_log.h"
 #include "support/checksum.h"
 #include "support/console.h"
 #include "support/errors.h"
@@ -38,6 +39,8 @@ void check_trackers_are_installed(const std::vector<Tracker>& trackers) {
 // The settings hold no path, since a tracker's pages are often shared.
 Trackers::Trackers(const std::vector<Tracker>& trackers, const RunSpec& spec, int64_t first_step) {
   if (trackers.empty()) return;
+  // A tracker may start before the ranks do, and would then report the updates that they are about to take again.
+  drop_metrics_after(spec.paths.metrics, first_step);
   const Strategy& strategy = spec.strategy;
   const fs::path folder = spec.paths.metrics.parent_path();
   const Json run = {{"folder", folder.string()},

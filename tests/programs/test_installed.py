@@ -60,7 +60,7 @@ def test_the_installed_kit_builds_a_runtime_that_trains(installed, tmp_path):
     output_of(installed / "bin/headroom", "build-runtime", env=env, timeout=1800)
     job = [*TRAIN, "--device", "cpu", "--steps", 2, "--json"]
     own = json.loads(output_of(installed / "bin/headroom", *job, "--output", tmp_path / "installed", env=env))
-    assert own["run"]["steps"] == answer(*job, "--output", tmp_path / "built")["run"]["steps"] == 2
+    assert own["steps"] == answer(*job, "--output", tmp_path / "built")["steps"] == 2
     losses = [
         [row["loss"] for row in read_metrics(tmp_path / name) if "loss" in row] for name in ("installed", "built")
     ]
