@@ -62,7 +62,7 @@ void describe_gpt_neox(const JsonFields& config, Model& model);
 void describe_gptj(const JsonFields& config, Model& model);
 void describe_opt(const JsonFields& config, Model& model);
 void describe_bloom(const JsonFields& config, Model& model);
-void describe_unknown_decoder(const JsonFields& config, int64_t stored_parameters, Model& model);
+void describe_unknown_decoder(const JsonFields& whole_config, int64_t stored_parameters, Model& model);
 
 Activation read_activation(const JsonFields& config, std::string_view key, std::string_view fallback);
 // The share of each head that RoPE turns, under any of the names that transformers has had for it.

@@ -30,8 +30,8 @@ JsonFields text_model_of(const JsonFields& config) {
 
 }  // namespace
 
-void describe_unknown_decoder(const JsonFields& whole, int64_t stored_parameters, Model& model) {
-  const JsonFields config = text_model_of(whole);
+void describe_unknown_decoder(const JsonFields& whole_config, int64_t stored_parameters, Model& model) {
+  const JsonFields config = text_model_of(whole_config);
   const int64_t hidden = first_of(config, {"hidden_size", "n_embd", "d_model"}, kWidestLayer);
   const int64_t layers =
       first_of(config, {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers"}, kMostLayers);

@@ -58,7 +58,7 @@ void Weights::add_traced(const tracing::Trace& trace) {
                          : parameter.stage == tracing::Stage::after_layers ? head_block - 1
                          : parameter.stage == tracing::Stage::head         ? head_block
                                                                            : 0;
-    if (block != kNone && !(has_score && block == head_block)) traced_[index] = add_traced_parameter(parameter, block);
+    if (block != kNone && (!has_score || block != head_block)) traced_[index] = add_traced_parameter(parameter, block);
   }
 
   LinearModule head = has_score ? add_score(model_.hidden_width(), head_block) : traced_[trace.head];

@@ -55,7 +55,8 @@ struct OperatorBackward {
     for (size_t input = gradients.size(); input-- > 0;) {
       const tracing::Gradient* const gradient = gradients[input];
       Tensor& result = pass.results.at(input);
-      if (gradient == nullptr || !gradient->result) {
+      const std::optional<tracing::Allocation> made = gradient == nullptr ? std::nullopt : gradient->result;
+      if (!made) {
         result = grad;
         result.is_view = grad.is_view || (gradient != nullptr && gradient->is_view);
         if (gradient != nullptr && gradient->is_view) result.elements = pass.elements_of(input);
@@ -66,9 +67,9 @@ struct OperatorBackward {
         temporaries.push_back(allocate(pass.engine, allocation, *sizes, grad.dtype));
         pass.engine.recorder.add_traffic(2 * turns * real(temporaries.back().bytes()), turns);
       }
-      const double elements = real(grad.elements) + real((*sizes)[static_cast<size_t>(gradient->result->size)]);
+      const double elements = real(grad.elements) + real((*sizes)[static_cast<size_t>(made->size)]);
       launch(pass.engine, *step, *sizes, turns, elements * real(bytes_of(grad.dtype)), grad.dtype);
-      result = allocate(pass.engine, *gradient->result, *sizes, grad.dtype);
+      result = allocate(pass.engine, *made, *sizes, grad.dtype);
       result.is_view = gradient->is_view;
     }
     if (many_outputs) many_outputs->clear();
