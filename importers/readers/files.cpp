@@ -15,6 +15,8 @@ namespace {
 
 // DeepSpeed also takes its config in base64, with the letters that are safe in a URL.
 std::optional<std::string> from_base64(const std::string& text) {
+  // yaml-cpp 0.7 indexes its table with a signed char, so a byte past ASCII would be read out of bounds.
+  if (!std::ranges::all_of(text, [](unsigned char byte) { return byte < 0x80; })) return std::nullopt;
   const std::vector<unsigned char> bytes = YAML::DecodeBase64(replace_all(replace_all(text, "-", "+"), "_", "/"));
   return !bytes.empty() && bytes.front() == '{' ? std::optional(std::string(bytes.begin(), bytes.end())) : std::nullopt;
 }
