@@ -5,7 +5,6 @@
 
 #include "models/adapters.h"
 #include "models/families/families.h"
-#include "models/tracing/trace.h"
 
 namespace headroom::tracing {
 namespace {
@@ -16,9 +15,7 @@ std::vector<Operator> operators_of(const Trace& trace, const Step& call) {
       {.kind = OperatorKind::traced, .attributes = ops::Traced{call.index, call.program}}};
   for (const Step& step : trace.programs[call.program].steps) {
     if (!step.attention) continue;
-    const AttentionStep& shape = *step.attention;
-    const int64_t value_width = shape.value_width == shape.head_width ? 0 : shape.value_width;
-    const ops::Attention attention{{shape.heads, shape.kv_heads, shape.head_width, 0, 0, value_width}, step.dropout};
+    const ops::Attention attention{shape_of(*step.attention), step.dropout};
     operators.push_back({.kind = OperatorKind::attention, .attributes = attention});
   }
   return operators;
@@ -91,6 +88,21 @@ void describe_traced(std::shared_ptr<const Trace> trace, Model& model) {
     group.insert(leads ? group.begin() : group.end(), std::move(parameter));
   }
   model.trace = std::move(trace);
+}
+
+AttentionShape shape_of(const AttentionStep& step) {
+  return {.heads = step.heads,
+          .kv_heads = step.kv_heads,
+          .head_width = step.head_width,
+          .narrower_value_width = step.value_width == step.head_width ? 0 : step.value_width};
+}
+
+std::vector<size_t> blocks_of_layers(const Model& model) {
+  std::vector<size_t> blocks(model.trace->layers, kNone);
+  for (size_t block = 0; block < model.blocks.size(); ++block) {
+    if (const Operator* op = model.blocks[block].find<ops::Traced>()) blocks[op->as<ops::Traced>().layer] = block;
+  }
+  return blocks;
 }
 
 std::vector<std::string> adaptable_modules(const Trace& trace) {

@@ -2,10 +2,17 @@
 #pragma once
 
 #include "models/model.h"
+#include "models/tracing/trace.h"
 
 namespace headroom::tracing {
 
 void describe_traced(std::shared_ptr<const Trace> trace, Model& model);
+
+AttentionShape shape_of(const AttentionStep& step);
+
+// Returns the block of each of the trace's layers. It is kNone for a layer that never runs, or that a sketch leaves
+// out.
+std::vector<size_t> blocks_of_layers(const Model& model);
 
 // These return the names that --lora-targets and --modules-to-save may use.
 std::vector<std::string> adaptable_modules(const Trace& trace);

@@ -1,5 +1,6 @@
 #include "planner/stacks/hf/traced/replay.h"
 
+#include "models/tracing/traced_model.h"
 #include "planner/stacks/hf/traced/values.h"
 
 namespace headroom::hf {
@@ -137,9 +138,7 @@ class Replay {
 
   void attend_to(const tracing::Step& step) {
     const tracing::AttentionStep shape = step.attention.value_or(tracing::AttentionStep());
-    const int64_t value_width = shape.value_width == shape.head_width ? 0 : shape.value_width;
-    const ops::Attention op{{shape.heads, shape.kv_heads, shape.head_width, 0, 0, value_width},
-                            engine_.modes.is_training ? step.dropout : 0};
+    const ops::Attention op{tracing::shape_of(shape), engine_.modes.is_training ? step.dropout : 0};
     Heads heads{values.input(step, 0), values.input(step, 1), values.input(step, 2), shape.query_is_head_major,
                 shape.keys_are_head_major};
     const bool is_own_call = step.kind == StepKind::sdpa;
@@ -251,13 +250,8 @@ class OuterReplay {
             pass.process.behaviour.is_on(Setting::padded) || pass.process.behaviour.is_on(Setting::packed))),
         replay_(pass, program_, program_.parameters,
                 std::make_shared<const std::vector<int64_t>>(model_.trace->sizes_at(pass.samples, pass.length))),
-        layer_blocks_(model_.trace->layers, kNone),
-        layers_to_come_(std::ranges::count(program_.steps, StepKind::layer, &tracing::Step::kind)) {
-    for (size_t block = 0; block < model_.blocks.size(); ++block) {
-      if (const Operator* op = model_.blocks[block].find<ops::Traced>())
-        layer_blocks_[op->as<ops::Traced>().layer] = block;
-    }
-  }
+        layer_blocks_(tracing::blocks_of_layers(model_)),
+        layers_to_come_(std::ranges::count(program_.steps, StepKind::layer, &tracing::Step::kind)) {}
 
   ModelOutput run() && {
     const auto head = std::ranges::find_if(program_.steps, &tracing::Step::is_head);

@@ -1,5 +1,5 @@
 // Makes the weights of a traced model, in the order in which its modules register them.
-#include "models/tracing/trace.h"
+#include "models/tracing/traced_model.h"
 #include "planner/stacks/hf/weights.h"
 
 namespace headroom::hf {
@@ -45,11 +45,7 @@ LinearModule Weights::add_traced_parameter(const tracing::TracedParameter& param
 
 void Weights::add_traced(const tracing::Trace& trace) {
   const size_t head_block = model_.blocks.size() - 1;
-  std::vector<size_t> layer_blocks(trace.layers, kNone);
-  for (size_t block = 0; block < head_block; ++block) {
-    if (const Operator* op = model_.blocks[block].find<ops::Traced>())
-      layer_blocks[op->as<ops::Traced>().layer] = block;
-  }
+  const std::vector<size_t> layer_blocks = tracing::blocks_of_layers(model_);
   const bool has_score = strategy_.objective == Objective::reward;
   traced_.resize(trace.parameters.size());
   for (size_t index = 0; index < trace.parameters.size(); ++index) {
