@@ -5,91 +5,28 @@
 
 #include "app/cli/commands.h"
 #include "app/cli/printing.h"
-#include "app/cli/trained_run.h"
+#include "app/cli/training/agreement.h"
+#include "app/cli/training/planned_run.h"
+#include "app/cli/training/trained_run.h"
 #include "app/question/stored_run.h"
 #include "app/question/training_flags.h"
 #include "app/report/job/job_files.h"
-#include "models/hub/repository.h"
 #include "models/weights/checkpoint.h"
 #include "planner/advice/text.h"
 #include "planner/job/plan_file.h"
 #include "run/checkpoints/base_model.h"
 #include "run/checkpoints/first_adapter.h"
-#include "run/checkpoints/model_card.h"
-#include "run/checkpoints/staged_run.h"
-#include "run/launch/kernel_check.h"
 #include "run/launch/output_folder.h"
 #include "run/launch/resumption.h"
 #include "run/launch/run_summary.h"
 #include "run/launch/shortfall.h"
 #include "run/launch/trackers.h"
-#include "support/checksum.h"
 #include "support/console.h"
 #include "support/errors.h"
 #include "support/units.h"
 
 namespace headroom {
 namespace {
-
-Flags with_launched_shape(Flags flags, const Launcher& launcher) {
-  const std::optional<Launcher::Shape> shape = launcher.shape();
-  if (!shape) return flags;
-  HardwareFlags& hardware = flags.hardware;
-  if (hardware.gpus.value_or(shape->ranks) != shape->ranks)
-    throw InputError(fmt::format("--gpus: the launcher started {} ranks; start one for each GPU", shape->ranks));
-  if (hardware.nodes.value_or(shape->nodes) != shape->nodes)
-    throw InputError(fmt::format("--nodes: the launcher started ranks on {}", format_plural(shape->nodes, "node")));
-  hardware.gpus = shape->ranks;
-  hardware.nodes = shape->nodes;
-  hardware.launched_threads = shape->threads_per_rank;
-  return flags;
-}
-
-// Every rank plans for the least that any has, and so comes to the same plan.
-void take_least_hardware(Cluster& cluster, Launcher& launcher) {
-  const auto least = [&launcher](int64_t own) {
-    for (const std::string& theirs : launcher.exchange(std::to_string(own)))
-      own = std::min<int64_t>(own, std::stoll(theirs));
-    return own;
-  };
-  cluster.gpu.capacity_bytes = least(cluster.gpu.capacity_bytes);
-  cluster.gpu.compute_capability = static_cast<int>(least(cluster.gpu.compute_capability));
-  if (cluster.host_ram_bytes) cluster.host_ram_bytes = least(*cluster.host_ram_bytes);
-  if (cluster.drive)
-    cluster.drive = {least(cluster.drive->capacity_bytes), real(least(std::llround(cluster.drive->bytes_per_second)))};
-  if (cluster.margin_bytes) cluster.margin_bytes = least(*cluster.margin_bytes);
-}
-
-// Returns an empty path unless the cache has every file of the weights.
-fs::path cached_weights_folder(const ModelSource& source) {
-  HubRepository repository(source.hub_repository, /*newest=*/false, source.hub_commit);
-  const auto is_cached = [&repository](const std::string& file) { return repository.is_cached(file); };
-  if (is_cached(kSingleWeightsFile)) return repository.fetch(kSingleWeightsFile).parent_path();
-  if (!is_cached(kWeightsIndexFile)) return {};
-  const fs::path index = repository.fetch(kWeightsIndexFile);
-  return std::ranges::all_of(shard_names(index), is_cached) ? index.parent_path() : fs::path();
-}
-
-// Says what it found. Weights that are here must be sound.
-std::string check_weights_at_hand(const ModelSource& source, const Model& model) {
-  const fs::path folder = source.hub_repository.empty() ? source.folder : cached_weights_folder(source);
-  if (folder.empty())
-    return fmt::format("The weights are not here yet: `headroom download {}` fetches them.",
-                       shell_quote(source.hub_repository));
-  const auto is_weights = [](const fs::path& file) {
-    return contains(file.filename().string(), ".safetensors") || file.extension() == ".bin";
-  };
-  if (std::none_of(fs::directory_iterator(folder), {}, is_weights))
-    return fmt::format("{} has no weights yet, and the run will need them.", folder.string());
-  locate_parameters(model, folder);
-  read_stored_factors(model, folder);
-  return "The weights are whole, and match config.json.";
-}
-
-bool all_agree(Launcher& launcher, bool own) {
-  const std::vector<std::string> all = launcher.exchange(own ? "yes" : "");
-  return std::ranges::count(all, "yes") == std::ssize(all);
-}
 
 // A resumed run keeps its sharding, offload and devices, and so its very bits, unless the flags say how to place it or
 // the machine cannot hold that plan.
@@ -139,7 +76,7 @@ class Training {
     launcher_.check_can_run();
     take_repository_config();
     if (!train_.data.empty()) read_data();
-    if (!is_dry_) reject_faulty_kernels();
+    if (!is_dry_) reject_faulty_kernels(question_.job.cluster, launcher_);
 
     Answer answer = plan();
     if (is_refused(answer)) return refuse(answer);
@@ -149,7 +86,10 @@ class Training {
     }
     write_spec(answer);
     note(format_answer(answer, /*uses_colour=*/false));
-    if (is_dry_ || !data_) return rehearse(answer);
+    if (is_dry_ || !data_) {
+      if (data_) note(data_->show_samples());
+      return print_summary(answer, rehearse(planned_run(answer)));
+    }
 
     const PreparedData& data = *data_;
     if (answer.job.cluster.device == DeviceKind::cuda) launcher_.try_devices(spec_);
@@ -191,23 +131,7 @@ class Training {
     return print_answer(answer, flags_.json);
   }
 
-  // Every rank goes without what failed on any card.
-  void reject_faulty_kernels() {
-    Cluster& cluster = question_.job.cluster;
-    if (cluster.usable_kernels().empty()) return;
-    const std::optional<Launcher::Shape> shape = launcher_.shape();
-    KernelCheck own;
-    for (const int64_t gpu :
-         shape ? std::vector{shape->local_rank} : spaced_ranks(cluster, cluster.is_cpu() ? 1 : cluster.gpus))
-      own.merge(check_kernels(cluster, gpu, CheckDepth::cached));
-    KernelCheck all;
-    for (const std::string& theirs : launcher_.exchange(encode_kernel_check(own)))
-      all.merge(decode_kernel_check(theirs));
-    cluster.rejected_kernels = all.rejected();
-    if (!all.faults.empty()) note(describe_faults(all));
-  }
-
-  // Plans, and plans again for as long as a rehearsal has left word that the plan ran out of memory.
+  // Plans, and plans again for as long as a rehearsal has recorded that the plan ran out of memory.
   Answer plan() {
     Answer answer = ask(question_, true);
     while (std::optional<Answer> other = plan_around_shortfall(answer)) answer = std::move(*other);
@@ -257,21 +181,14 @@ class Training {
     }
   }
 
-  // A preset holds only shapes.
+  // A preset holds only shapes, so training takes the config of the preset's repository.
   void take_repository_config() {
     if (is_dry_ || train_.from_scratch || question_.source.hub_repository.empty()) return;
-    rank_zero_first([this] {
+    rank_zero_first(launcher_, [this] {
       question_.source = hub_source(question_.source.name, question_.source.hub_repository, flags_.hub_commit);
     });
     question_.job.model = std::make_shared<Model>(describe_model(question_.source));
     if (!question_.job.model->why_not_native.empty()) throw InputError(question_.job.model->why_not_native);
-  }
-
-  // The others then find what it fetched in the cache.
-  void rank_zero_first(const std::function<void()>& fetch) {
-    if (launcher_.is_rank_zero()) fetch();
-    launcher_.exchange("");
-    if (!launcher_.is_rank_zero()) fetch();
   }
 
   void read_data() {
@@ -305,26 +222,10 @@ class Training {
     answer.whole_job = whole_job_of(answer, spec_.hyperparameters.steps, ceil_div(file.tokens, file.sequences));
   }
 
-  // The check before queueing. It writes nothing, and fetches no weights.
-  int rehearse(const Answer& answer) {
-    if (data_) note(data_->show_samples());
-    RunSummary summary;
-    if (!train_.from_scratch) summary.outcome = check_weights_at_hand(question_.source, *answer.job.model);
-    if (!train_.output.empty() && answer.job.workload.saves) {
-      summary.outcome +=
-          fmt::format("{}The disk has room for the {} that the run will write.", summary.outcome.empty() ? "" : "\n",
-                      format_bytes(check_disk_space(train_.output, spec_)));
-    }
-    spec_.hyperparameters.steps = 0;
-    summary.ranks = launcher_.run(spec_);
-    summary.measured = combine_reports(summary.ranks, answer.job.cluster);
-    return print_summary(answer, summary);
-  }
-
   fs::path find_weights() {
     fs::path folder;
     if (train_.from_scratch) return folder;
-    rank_zero_first([&] {
+    rank_zero_first(launcher_, [&] {
       folder = fetch_model_files(question_.source, {.companions = spec_.job.workload.saves, .weights = true});
     });
     locate_parameters(*spec_.job.model, folder);
@@ -332,118 +233,13 @@ class Training {
     return folder;
   }
 
-  void check_ranks_agree(const Answer& answer) {
-    const auto differs = [this](const std::string& own) {
-      const std::vector<std::string> all = launcher_.exchange(checksum_of(own));
-      return std::ranges::count(all, all.front()) != std::ssize(all);
-    };
-    if (differs(Json(spec_.identity).dump()))
-      throw InputError("the ranks do not all see the same model, data and flags");
-    if (differs(strategy_to_json(answer.job, answer.prediction.strategy).dump()))
-      throw InputError("the ranks have different hardware, and came to different plans; give them one with --plan");
-  }
-
-  // Only rank 0 writes the identity down, so only it reads whole files for it.
-  void hash_inputs() {
-    if (fs::is_regular_file(train_.data)) spec_.identity[kDataFileKey] = checksum_of_file(train_.data);
-    if (spec_.paths.weights.empty()) return;
-    spec_.weights_stamps = file_stamps(*spec_.job.model, spec_.paths.weights);
-    if (spec_.strategy.tuning != Tuning::full)
-      spec_.identity[kBaseWeightsKey] = checksum_of_weights(*spec_.job.model, spec_.paths.weights);
-  }
-
-  std::vector<std::string> name_changes(const std::string& plan_text) const {
-    if (resumed_plan_.empty()) return {};
-    const Json before = read_json_file(resumed_plan_);
-    const Json after = parse_json(plan_text, kPlanFile);
-    std::vector<std::string> changes;
-    for (const ChangedFlag& change :
-         changed_flags_between(flags_of_plan({before, resumed_plan_.string()}), flags_of_plan({after, kPlanFile})))
-      note("Changed from the run so far: " + changes.emplace_back(change.describe()));
-    return changes;
-  }
+  PlannedRun planned_run(const Answer& answer) { return {flags_, question_.source, answer, launcher_, spec_}; }
 
   int train(const Answer& answer, const PreparedData& data) {
-    const Job& job = answer.job;
     spec_.identity = identity_of(spec_, data, request_, question_.source);
-    check_ranks_agree(answer);
-
-    RunSummary summary;
-    std::optional<OutputFolder> output;
-    if (!train_.output.empty()) spec_.paths = OutputFolder::paths_in(train_.output, spec_);
-    if (!train_.output.empty() && launcher_.is_rank_zero()) {
-      output.emplace(train_.output, train_.resumes);
-      hash_inputs();
-      check_can_resume(spec_);
-      const std::string plan_text = format_plan_with(answer, flags_);
-      summary.changes = name_changes(plan_text);
-      launcher_.note_begun(train_.output);
-      output->prepare(spec_, plan_text, format_json(data.counts_to_json()));
-      if (job.workload.saves) stage_model(data, plan_text);
-    }
-    launcher_.exchange("");
-    if (!spec_.paths.saved_weights.empty() && !fs::exists(spec_.paths.saved_weights))
-      throw InputError(fmt::format("--output: '{}' must be on a file system that all nodes share", train_.output));
-
-    Trackers trackers(output ? trackers_ : std::vector<Tracker>(), spec_,
-                      newest_ ? newest_->manifest.progress.step : 0);
-    summary.ranks = run_ranks(trackers);
-    summary.measured = combine_reports(summary.ranks, job.cluster);
-    if (!summary.measured.failure.empty()) {
-      trackers.finish();
-      throw RunError(summary.measured.failure);
-    }
-    summary.steps = summary.measured.progress.step;
-    summary.is_finished = summary.steps == spec_.hyperparameters.steps;
-    summary.checkpoints = spec_.paths.checkpoints;
-    if (!summary.is_finished) {
-      summary.outcome =
-          fmt::format("Stopped after update {} of {}, with a checkpoint. Run it again with --resume to go on.",
-                      summary.steps, spec_.hyperparameters.steps);
-    } else if (output && job.workload.saves) {
-      ignore_time_warning();
-      const StagedRun staged(train_.output);
-      staged.finish(spec_.paths.weights);
-      summary.outcome = staged.folder().describe();
-      describe_run(answer, summary, data);
-    }
-    trackers.finish();
-    return print_summary(answer, summary);
-  }
-
-  std::vector<RankReport> run_ranks(Trackers& trackers) {
-    try {
-      return launcher_.run(spec_);
-    } catch (const RunError& error) {
-      trackers.finish();
-      throw RunError(with_resume_hint(error.what(), spec_.paths.checkpoints));
-    }
-  }
-
-  // The model is whole by now, so a failure here must not be taken for the run's.
-  void describe_run(const Answer& answer, const RunSummary& summary, const PreparedData& data) const {
-    const fs::path folder = train_.output;
-    try {
-      if (!fs::exists(folder / kModelCardFile)) {
-        const PublicName base = train_.from_scratch ? PublicName() : public_name_of(question_.source);
-        write_file_atomically(folder / kModelCardFile,
-                              model_card(spec_, base, train_.data, data.train().samples, summary.measured.progress));
-      }
-      report::write_job_files({.html = folder / "report.html"}, answer, spec_.paths.metrics,
-                              summary_to_json(answer, summary));
-    } catch (const std::runtime_error& error) {
-      note(fmt::format("The model card or the run's page was not written: {}", error.what()));
-    }
-  }
-
-  void stage_model(const PreparedData& data, const std::string& plan_text) const {
-    const ModelSource& source = question_.source;
-    const fs::path companions = spec_.paths.weights.empty() ? data.tokenizer_folder() : spec_.paths.weights;
-    model_folder_of(train_.output, spec_)
-        .stage(spec_.model_config, public_name_of(source), companions.empty() ? source.folder : companions,
-               spec_.paths.weights);
-    write_file_atomically(spec_.paths.companions / kPlanFile, plan_text);
-    data.write_chat_files(spec_.paths.companions);
+    check_ranks_agree(spec_, answer, launcher_);
+    const EarlierRun earlier{resumed_plan_, newest_ ? newest_->manifest.progress.step : 0};
+    return print_summary(answer, carry_out(planned_run(answer), data, earlier));
   }
 
   int print_summary(const Answer& answer, RunSummary summary) const {

@@ -1,4 +1,4 @@
-// A rank whose rehearsal runs out of memory leaves word in the cache, so that the job is planned again with more room.
+// A rank whose rehearsal runs out of memory records that in the cache, so that the job is planned again with more room.
 #pragma once
 
 #include "planner/advice/answer.h"
@@ -8,7 +8,7 @@ namespace headroom {
 
 fs::path shortfall_file(const Answer& answer);
 
-// Returns the bytes that were in use when this plan ran out of memory, or 0 if it has not. The word is then removed,
+// Returns the bytes that were in use when this plan ran out of memory, or 0 if it has not. The record is then removed,
 // since the cause may have been another program.
 int64_t take_shortfall(const Answer& answer);
 

@@ -37,7 +37,9 @@ def test_every_way_of_writing_a_deepspeed_config_gives_the_plain_ones_answer(tmp
 @pytest.mark.parametrize("name", ["ds_größe.json", "配置.json", "🙂.json"])
 def test_a_configs_name_may_have_any_letters(tmp_path, name):
     write(tmp_path, {"plain.json": ZERO3, name: ZERO3})
-    plain, other = (check(tmp_path, f"deepspeed t.py {OPTIONS} --deepspeed {each}", *JOB) for each in ("plain.json", name))
+    plain, other = (
+        check(tmp_path, f"deepspeed t.py {OPTIONS} --deepspeed {each}", *JOB) for each in ("plain.json", name)
+    )
     assert outcome(plain)[0] == outcome(other)[0]
 
 

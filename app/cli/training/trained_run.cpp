@@ -1,4 +1,4 @@
-#include "app/cli/trained_run.h"
+#include "app/cli/training/trained_run.h"
 
 #include <fmt/format.h>
 
