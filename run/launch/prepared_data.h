@@ -50,7 +50,7 @@ class PreparedData {
   // Such as "--seq-len 153, the longest sample"; empty where it was given.
   const std::string& seq_len_assumption() const { return seq_len_assumption_; }
   int64_t text_tokens() const { return text_tokens_; }
-  // Accounts for every record. docs/data.md has the keys.
+  // Accounts for every record. docs/reference.md has the keys.
   OrderedJson counts_to_json() const;
   const std::map<int64_t, int64_t>& samples_by_length() const { return samples_by_length_; }
   int64_t unix_time() const { return unix_time_; }

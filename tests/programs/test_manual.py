@@ -44,7 +44,9 @@ def checkout(tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/quick-start.md", "docs/check.md", "docs/planning.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/quick-start.md", "docs/check.md", "docs/planning.md", "docs/training.md"]
+)
 def test_each_transcript_is_what_the_command_prints(page, checkout, subtests):
     assert transcripts(ROOT / page)
     for command, shown in transcripts(ROOT / page):
