@@ -9,7 +9,7 @@
 namespace headroom {
 namespace {
 
-// The batch and the updates in an epoch grow alike, so a small file still gets tens of updates. docs/training.md has
+// The batch and the updates in an epoch grow alike, so a small file still gets tens of updates. docs/figures.md has
 // the losses that this reaches.
 int64_t batch_near_square_root(int64_t sequences) {
   const auto root = static_cast<uint64_t>(std::sqrt(static_cast<double>(sequences)));

@@ -2,8 +2,11 @@
 
 import json
 import random
+import shutil
+import sys
 import warnings
 
+import accelerate
 import datasets
 import headroom
 import peft
@@ -15,7 +18,10 @@ from headroom._live import judge
 from headroom._live.files import write_job
 
 from reference import trl_job
+from reference.runs import ROOT
 from reference.tensor_meter import TensorMeter
+from reference.trainer_flags import parse_job
+from reference.trainer_job import rank_environment, run_processes
 
 LONGEST = 61
 
@@ -129,16 +135,20 @@ def test_what_is_not_modelled_never_fits_until_the_user_vouches_for_it(saved, tm
         assert headroom.guard(trainer, without=name).verdict == "fits"
 
 
+def trls_trainer(saved, folder, objective, records=None, more=None, **given):
+    config_class, trainer_class = trl_job._classes(objective)
+    return trainer_class(
+        model=str(saved[0]),
+        args=config_class(**options(folder, **more or {})),
+        train_dataset=datasets.Dataset.from_list(records or trl_job._records(objective)),
+        processing_class=saved[1],
+        **given,
+    )
+
+
 @pytest.mark.parametrize("objective", ["sft", "dpo", "reward"])
 def test_trls_trainers_are_read_with_their_own_defaults_and_data(saved, tmp_path, objective):
-    config_class, trainer_class = trl_job._classes(objective)
-    trainer = trainer_class(
-        model=str(saved[0]),
-        args=config_class(**options(tmp_path)),
-        train_dataset=datasets.Dataset.from_list(trl_job._records(objective)),
-        processing_class=saved[1],
-    )
-    answer = headroom.guard(trainer, gpu="a100-80gb")
+    answer = headroom.guard(trls_trainer(saved, tmp_path, objective), gpu="a100-80gb")
     assert (answer.verdict, answer.framework, answer.strategy.objective) == ("fits", "TRL", objective)
     assert answer.strategy.seq_len == trl_job.PROMPT_TOKENS + trl_job.ANSWER_TOKENS
     assert (answer.strategy.precision, answer.strategy.checkpointing) == ("amp-bf16", 3)
@@ -174,3 +184,74 @@ def test_only_other_programs_memory_is_taken_off_the_card(saved, tmp_path, monke
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free_bytes, total_bytes))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: own_bytes)
     assert judge._check_on_this_card(files, flags, "cuda:0").gpu.capacity_bytes == total_bytes - others_gib * 2**30
+
+
+def test_sharded_trainers_are_read_as_they_really_are_on_every_rank(saved, tmp_path):
+    launched = {"ACCELERATE_USE_FSDP": "true", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}
+    second = launched | {"FSDP_VERSION": "2", "FSDP_OFFLOAD_PARAMS": "true"}
+    first = launched | {"FSDP_SHARDING_STRATEGY": "SHARD_GRAD_OP", "FSDP_AUTO_WRAP_POLICY": "NO_WRAP"}
+    deepspeed = {"ACCELERATE_USE_DEEPSPEED": "true", "ACCELERATE_DEEPSPEED_ZERO_STAGE": "3"}
+    # Each case has the job, what `accelerate launch` would set, and what the guard must find.
+    cases = [
+        ("--sharding zero3", {}, "zero3", [], set()),
+        ("--sharding zero3 --set zero_init=false", {}, "zero3", [], {"zero_init=false"}),
+        ("--sharding zero2 --offload optimizer", {}, "zero2", ["optimizer"], set()),
+        ("--sharding zero3", deepspeed, "zero3", [], set()),
+        ("--sharding ddp", {}, "ddp", [], set()),
+        ("--sharding fsdp-grad-op", {}, "fsdp-grad-op", [], {"fsdp_version=2", "fsdp_wrap=layer"}),
+        ("--sharding fsdp-full", second, "fsdp-full", ["optimizer", "params"], {"fsdp_version=2", "fsdp_wrap=layer"}),
+        ("--sharding fsdp-grad-op", first, "fsdp-grad-op", [], {"fsdp_version=1", "fsdp_wrap=none"}),
+    ]
+    common = "--device cpu --gpus 2 --seq-len 32"
+    shutil.copytree(saved[0], tmp_path / "model")
+    (tmp_path / "cases.json").write_text(json.dumps([(f"{common} {flags}", launch) for flags, launch, *_ in cases]))
+    job = parse_job(["--model", tmp_path / "model", *f"{common} {cases[0][0]}".split()])
+    command = [sys.executable, str(ROOT / "tests/programs/guarded_rank.py"), str(tmp_path)]
+    run_processes(command, [rank_environment(job, rank) for rank in range(2)])
+    answers, others = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in range(2))
+    assert answers == others
+    record = json.loads((tmp_path / "out/headroom-peaks.json").read_text())
+    assert (record["strategy"]["sharding"], record["measured"]["finished"]) == ("zero3", True)
+    for (*_, sharding, offload, settings), (*found, found_settings) in zip(cases, answers, strict=True):
+        assert found == ["fits", 2, sharding, offload]
+        assert {each for each in found_settings if each.startswith(("zero_init=f", "fsdp_v", "fsdp_w"))} == settings
+
+
+def test_a_compiler_that_only_accelerate_turns_on_is_counted(saved, tmp_path, monkeypatch):
+    trainer = trainer_of(saved, tmp_path)
+    assert "compiled=true" not in headroom.guard(trainer).strategy.set
+    monkeypatch.setattr(trainer.accelerator.state.dynamo_plugin, "backend", accelerate.utils.DynamoBackend.INDUCTOR)
+    assert "compiled=true" in headroom.guard(trainer).strategy.set
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_grpos_length_is_its_longest_prompt_with_a_whole_completion(saved, tmp_path, monkeypatch, is_chat):
+    monkeypatch.setattr(saved[1], "chat_template", "{% for m in messages %} w2001{{ m.content }}{% endfor %} w2002")
+    texts = [" w2500" * count for count in (5, 40, 12)]
+    records = [{"prompt": [{"role": "user", "content": text}] if is_chat else text} for text in texts]
+    more = {"max_completion_length": 16, "num_generations": 2}
+    trainer = trls_trainer(saved, tmp_path, "grpo", records, more, reward_funcs=lambda completions, **_: [])
+    answer = headroom.guard(trainer, gpu="a100-80gb")
+    assert (answer.verdict, answer.strategy.seq_len) == ("fits", 40 + 2 * is_chat + 16)
+
+
+@pytest.mark.parametrize("name", ["ref_model", "reward_funcs"])
+def test_a_second_model_never_fits_unseen_and_never_hides_a_failure(saved, tmp_path, name):
+    if name == "ref_model":
+        given = {name: transformers.AutoModelForCausalLM.from_pretrained(saved[0]), "peft_config": peft.LoraConfig()}
+    else:
+        given = {name: transformers.AutoModelForSequenceClassification.from_pretrained(saved[0], num_labels=1)}
+    trainer = trls_trainer(saved, tmp_path, "dpo" if name == "ref_model" else "grpo", **given)
+    with pytest.warns(UserWarning, match=f"without='{name}'"):
+        assert headroom.guard(trainer, gpu="a100-80gb").verdict == "unknown"
+    with pytest.raises(headroom.JobRefusedError):
+        headroom.guard(trainer, gpu="a100-80gb", gpu_memory="100MiB")
+
+
+def test_a_collator_that_joins_the_samples_into_one_row_is_counted(saved, tmp_path):
+    with TensorMeter() as meter:
+        trainer = trainer_of(saved, tmp_path, data=samples([200] * 16))
+        trainer.data_collator = transformers.DataCollatorWithFlattening()
+        answer = headroom.guard(trainer)
+        trainer.train()
+    assert answer.gpu.peak_allocated_bytes == pytest.approx(max(span.peak_bytes for span in meter.spans), rel=0.03)

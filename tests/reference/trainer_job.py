@@ -41,7 +41,7 @@ def measure_in_process(job: Job, dump_folder: Path | None = None) -> Json:
 
 
 def make_checkpoint(job: Job, checkpoint: Path, time_limit_seconds: float = TIME_LIMIT_SECONDS) -> Path:
-    _run_processes("trainer_inputs", job, ["--checkpoint", str(checkpoint)], [{}], time_limit_seconds)
+    run_processes(_command("trainer_inputs", job, ["--checkpoint", str(checkpoint)]), [{}], time_limit_seconds)
     return checkpoint
 
 
@@ -57,13 +57,13 @@ def measure(
         checkpoint = checkpoint or make_checkpoint(job, folder / "model")
         words = ["--checkpoint", str(checkpoint), "--folder", name]
         words += ["--dump", str(dump_folder)] if dump_folder else []
-        environments = [_rank_environment(job, rank) for rank in range(job.gpus)]
-        _run_processes("trainer_rank", job, words, environments, time_limit_seconds)
+        environments = [rank_environment(job, rank) for rank in range(job.gpus)]
+        run_processes(_command("trainer_rank", job, words), environments, time_limit_seconds)
         ranks: list[Json] = [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(job.gpus)]
     return max(ranks, key=lambda rank: rank["peak_allocated_bytes"]) | {"ranks": ranks}
 
 
-def _rank_environment(job: Job, rank: int) -> dict[str, str]:
+def rank_environment(job: Job, rank: int) -> dict[str, str]:
     environment: dict[str, str] = {}
     if job.sharding != "none":
         environment |= dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank))
@@ -81,11 +81,14 @@ def _rank_environment(job: Job, rank: int) -> dict[str, str]:
     return environment
 
 
-def _run_processes(
-    module: str, job: Job, words: list[str], environments: list[dict[str, str]], time_limit_seconds: float
+def _command(module: str, job: Job, words: list[str]) -> list[str]:
+    return [sys.executable, "-m", f"reference.{module}", *job.flags(), *words]
+
+
+def run_processes(
+    command: list[str], environments: list[dict[str, str]], time_limit_seconds: float = TIME_LIMIT_SECONDS
 ) -> None:
     """Runs one process for each environment. When one fails, the others would wait for it, so they are ended."""
-    command = [sys.executable, "-m", f"reference.{module}", *job.flags(), *words]
     common = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONFAULTHANDLER": "1"}
     common["PYTHONPATH"] = os.pathsep.join([str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
     deadline = time.monotonic() + time_limit_seconds

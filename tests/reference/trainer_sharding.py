@@ -80,7 +80,7 @@ def join_ranks(job: Job, rank: int, rendezvous: Path) -> None:
 
 def enable_fsdp_on_cpu(trainer: Any) -> None:
     """On CPU ranks accelerate silently drops FSDP and takes DDP. This sets the state that it would have on GPUs."""
-    plugin = accelerate.FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args)
+    plugin = accelerate.FullyShardedDataParallelPlugin(**trainer.args.fsdp_plugin_args or {})
     state = trainer.accelerator.state
     if state.mixed_precision != "no":
         plugin.set_mixed_precision(state.mixed_precision)

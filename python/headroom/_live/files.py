@@ -14,6 +14,8 @@ from typing import Any
 import torch
 import transformers
 
+from headroom._live.fsdp import accelerate_config, takes_fsdp_from_accelerate
+
 PACKAGES = ["torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "bitsandbytes", "liger-kernel"]
 ALLOCATOR_VARIABLES = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
 # The model that these describe is already built, and is read itself.
@@ -79,7 +81,8 @@ def _model_lines(trainer: Any) -> list[str]:
         given.append(f"quantization_config={_call('BitsAndBytesConfig', settings)}")
     keywords = {"attn_implementation": model.config._attn_implementation}
     lines = [f"model = {_call('AutoModelForCausalLM.from_pretrained', keywords, *given)}"]
-    if model.is_gradient_checkpointing and not trainer.args.gradient_checkpointing:
+    is_checkpointed = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    if is_checkpointed and not trainer.args.gradient_checkpointing:
         lines.append("model.gradient_checkpointing_enable()")
     for adapter in list(getattr(trainer.model, "peft_config", {}).values())[:1]:
         settings = _changed_fields(adapter) | {"r": getattr(adapter, "r", None)}
@@ -96,7 +99,11 @@ def _script(trainer: Any) -> str:
     arguments = _changed_fields(trainer.args)
     if trainer.is_deepspeed_enabled:
         arguments["deepspeed"] = "ds_config.json"
-    # `accelerate launch` may choose the precision where the arguments do not.
+    if takes_fsdp_from_accelerate(trainer):
+        arguments = {name: value for name, value in arguments.items() if not name.startswith("fsdp")}
+    # `accelerate launch` may choose the precision, or torch.compile, where the arguments do not.
+    if trainer.accelerator.state.dynamo_plugin.backend.value != "NO":
+        arguments["torch_compile"] = True
     if trainer.accelerator.mixed_precision in {"bf16", "fp16"}:
         arguments[trainer.accelerator.mixed_precision] = True
     # TRL turns these on by default, so they are written even when they are off.
@@ -107,14 +114,20 @@ def _script(trainer: Any) -> str:
         f"{name}={name}" for name in ("compute_metrics", "preprocess_logits_for_metrics") if getattr(trainer, name)
     ]
     classes = [known_class_of(trainer.args), known_class_of(trainer)]
+    build_arguments, load = [f"args = {_call(classes[0].__name__, arguments)}"], _model_lines(trainer)
+    # ZeRO-3 partitions a model as it loads only if the arguments exist by then, and it marks each parameter.
+    is_partitioned = any(hasattr(parameter, "ds_numel") for parameter in trainer.model.parameters())
     return "\n".join(
         [
             "import torch",
             "from peft import LoraConfig, get_peft_model",
             "from transformers import AutoModelForCausalLM, BitsAndBytesConfig",
             *(f"from {kind.__module__.partition('.')[0]} import {kind.__name__}" for kind in classes),
-            f"args = {_call(classes[0].__name__, arguments)}",
-            *_model_lines(trainer),
+            *(
+                load + build_arguments
+                if trainer.is_deepspeed_enabled and not is_partitioned
+                else build_arguments + load
+            ),
             f"trainer = {_call(classes[1].__name__, {}, *given)}",
             "trainer.train()\n",
         ]
@@ -129,7 +142,10 @@ def node_count(trainer: Any) -> int:
 def _launch_script(trainer: Any) -> str:
     lines = [f"export {name}={shlex.quote(os.environ[name])}" for name in ALLOCATOR_VARIABLES if name in os.environ]
     launcher, nodes = "python", node_count(trainer)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if takes_fsdp_from_accelerate(trainer):
+        launcher = f"accelerate launch --config_file accelerate.yaml --num_machines {nodes}"
+        launcher += f" --num_processes {trainer.args.world_size}"
+    elif torch.distributed.is_available() and torch.distributed.is_initialized():
         launcher = f"torchrun --nnodes {nodes} --nproc_per_node {trainer.args.world_size // nodes}"
     return "\n".join([*lines, f"{launcher} train.py\n"])
 
@@ -147,5 +163,9 @@ def write_job(trainer: Any, folder: Path) -> list[Path]:
     (folder / "launch.sh").write_text(_launch_script(trainer), encoding="utf-8")
     (folder / "requirements.txt").write_text("".join(f"{name}=={number}\n" for name, number in versions().items()))
     if trainer.is_deepspeed_enabled:
-        (folder / "ds_config.json").write_text(json.dumps(trainer.accelerator.state.deepspeed_plugin.deepspeed_config))
+        # accelerate silences DeepSpeed with an infinite `steps_per_print`, which JSON cannot hold.
+        config = trainer.accelerator.state.deepspeed_plugin.deepspeed_config | {"steps_per_print": 1}
+        (folder / "ds_config.json").write_text(json.dumps(config))
+    if takes_fsdp_from_accelerate(trainer):
+        (folder / "accelerate.yaml").write_text(accelerate_config(trainer.accelerator.state.fsdp_plugin))
     return [folder / "launch.sh", folder / "requirements.txt"]

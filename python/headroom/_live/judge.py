@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 
 from headroom._live.files import node_count, write_job
 from headroom._live.lengths import longest_sequence
@@ -23,6 +24,8 @@ def _live_flags(trainer: Any, given: dict[str, Flag]) -> dict[str, Flag]:
     if "gpu" not in given and arguments.device.type == "cpu":
         flags["device"] = "cpu"
     settings = items_of(given.get("set"))
+    if isinstance(trainer.data_collator, getattr(transformers, "DataCollatorWithFlattening", ())):
+        settings.insert(0, "packed=flat")
     if trainer.compute_metrics and hasattr(trainer.eval_dataset, "__len__"):
         held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
         settings.insert(0, f"eval_samples={max(map(len, held_out))}")
@@ -60,9 +63,11 @@ def judge(trainer: Any, given: dict[str, Flag]) -> Check:
             flags["without"] = vouched
             answer = ask()
     surprises = [item for item in surprises_in(trainer, answer) if item.name not in names]
+    # A job that runs out of memory still does so where its surprises can only add to the need.
+    still_fails = answer.verdict.endswith("-oom") and not any(item.may_save_memory for item in surprises)
     return dataclasses.replace(
         answer,
-        verdict="unknown" if surprises and answer.verdict != "invalid" else answer.verdict,
+        verdict="unknown" if surprises and answer.verdict != "invalid" and not still_fails else answer.verdict,
         not_modelled=_without_places(answer.not_modelled) + surprises,
         findings=_without_places(answer.findings),
         sources=_without_places(answer.sources),

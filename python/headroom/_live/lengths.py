@@ -42,15 +42,36 @@ def _collated_tokens(trainer: Any, record: Mapping[str, Any]) -> int:
     return int(max(value.shape[-1] for key, value in batch.items() if key.endswith("input_ids")))
 
 
+def _prompt_tokens(trainer: Any, prompt: Any) -> int:
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+    if isinstance(prompt, str):
+        return len(tokenizer(prompt)["input_ids"])
+    options = getattr(trainer, "chat_template_kwargs", {}) | {"tools": getattr(trainer, "tools", None) or None}
+    options["chat_template"] = getattr(trainer, "chat_template", None)
+    return len(
+        tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=True, **options)["input_ids"]
+    )
+
+
+def _longest_generated(trainer: Any, dataset: Any) -> int:
+    """GRPO keeps its prompts as text, and generates up to a fixed number of tokens after each."""
+    prompt_tokens = max(_prompt_tokens(trainer, record["prompt"]) for record in dataset)
+    return int(prompt_tokens + trainer.args.max_completion_length)
+
+
+def _longest_collated(trainer: Any, dataset: Any) -> int | None:
+    lengths = [_tokens_in(record) if isinstance(record, Mapping) else 0 for record in _records_of(dataset)]
+    return _collated_tokens(trainer, dataset[lengths.index(max(lengths))]) if any(lengths) else None
+
+
 def longest_sequence(trainer: Any) -> int | None:
     """Returns None for data that is streamed or holds no token ids. Reading a stream would use it up."""
     longest_tokens = None
     for dataset in _datasets_of(trainer):
         if isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
             return None
-        lengths = [_tokens_in(record) if isinstance(record, Mapping) else 0 for record in _records_of(dataset)]
-        if not any(lengths):
+        generates = hasattr(trainer, "reward_funcs") and getattr(trainer.args, "max_completion_length", None)
+        if (tokens := (_longest_generated if generates else _longest_collated)(trainer, dataset)) is None:
             return None
-        tokens = _collated_tokens(trainer, dataset[lengths.index(max(lengths))])
         longest_tokens = max(tokens, longest_tokens or 0)
     return longest_tokens
