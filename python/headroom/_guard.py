@@ -16,7 +16,7 @@ def guard(trainer: Any, *, record: bool = True, **flags: Flag) -> Check:
     Keywords are the flags of `check`, and override what is read. A verdict of `unknown` is a warning.
     With `record`, the run writes its measured peaks to headroom-peaks.json in its output folder.
     """
-    from headroom._live.files import base_model_of
+    from headroom._live.files import config_of
     from headroom._live.judge import judge
     from headroom._live.recorder import PeakRecorder
 
@@ -28,5 +28,5 @@ def guard(trainer: Any, *, record: bool = True, **flags: Flag) -> Check:
     trainer.remove_callback(PeakRecorder)
     if record:
         file = Path(trainer.args.output_dir, "headroom-peaks.json")
-        trainer.add_callback(PeakRecorder(file, answer, base_model_of(trainer).config.to_dict()))
+        trainer.add_callback(PeakRecorder(file, answer, config_of(trainer)))
     return answer

@@ -255,3 +255,25 @@ def test_a_collator_that_joins_the_samples_into_one_row_is_counted(saved, tmp_pa
         answer = headroom.guard(trainer)
         trainer.train()
     assert answer.gpu.peak_allocated_bytes == pytest.approx(max(span.peak_bytes for span in meter.spans), rel=0.03)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize(
+    "targets",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
+    ],
+)
+def test_adapters_on_experts_are_counted_after_peft_has_renamed_them(saved, tmp_path, family, targets):
+    def mixture(_):
+        sizes = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 8, "vocab_size": 4096}
+        if family == "mixtral":
+            del sizes["moe_intermediate_size"]
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **sizes))
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **targets))
+
+    trainer = trainer_of(saved, tmp_path, change=mixture)
+    answer = headroom.guard(trainer)
+    assert (answer.verdict, answer.model.trainable_parameters) == ("fits", trainer.get_num_trainable_parameters())

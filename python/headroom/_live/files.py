@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import transformers
 
+from headroom._live.adapters import with_experts_as_modules
 from headroom._live.fsdp import accelerate_config, takes_fsdp_from_accelerate
 
 PACKAGES = ["torch", "transformers", "accelerate", "peft", "trl", "deepspeed", "bitsandbytes", "liger-kernel"]
@@ -85,7 +86,7 @@ def _model_lines(trainer: Any) -> list[str]:
     if is_checkpointed and not trainer.args.gradient_checkpointing:
         lines.append("model.gradient_checkpointing_enable()")
     for adapter in list(getattr(trainer.model, "peft_config", {}).values())[:1]:
-        settings = _changed_fields(adapter) | {"r": getattr(adapter, "r", None)}
+        settings = with_experts_as_modules(_changed_fields(adapter) | {"r": getattr(adapter, "r", None)})
         lines.append(f"model = get_peft_model(model, {_call(type(adapter).__name__, settings)})")
     return lines
 
@@ -150,11 +151,16 @@ def _launch_script(trainer: Any) -> str:
     return "\n".join([*lines, f"{launcher} train.py\n"])
 
 
+def config_of(trainer: Any) -> dict[str, Any]:
+    """transformers' own text of a config has no infinities, which JSON cannot hold."""
+    config: dict[str, Any] = json.loads(base_model_of(trainer).config.to_json_string(use_diff=False))
+    return config
+
+
 def write_job(trainer: Any, folder: Path) -> list[Path]:
     """Returns the files to give to `check`."""
     model = base_model_of(trainer)
-    config = json.loads(model.config.to_json_string(use_diff=False))
-    config["architectures"] = [type(model).__name__]
+    config = config_of(trainer) | {"architectures": [type(model).__name__]}
     if isinstance(getattr(model.config, "quantization_config", None), transformers.BitsAndBytesConfig):
         del config["quantization_config"]
     (folder / "model").mkdir()
