@@ -225,6 +225,7 @@ Trace read_trace(const Json& json) {
   take(json, "has_flash", trace.has_flash);
   take(json, "has_checkpointing", trace.has_checkpointing);
   take(json, "has_softcapped_logits", trace.has_softcapped_logits);
+  take(json, "unadaptable_modules", trace.unadaptable_modules);
   trace.lora_targets = join(json.at("lora_targets").get<std::vector<std::string>>(), ",");
   place_parameters(json.at("layers"), trace);
   return trace;

@@ -187,7 +187,8 @@ struct Trace {
   bool has_flash = false;
   bool has_checkpointing = false;
   bool has_softcapped_logits = false;
-  std::string lora_targets;  // These are peft's default, separated by commas.
+  std::string lora_targets;  // These are the default, separated by commas. It is empty for all-linear.
+  std::vector<std::string> unadaptable_modules;  // peft refuses these linear layers, or fails on them.
 
   const Program& outer(bool has_fused_attention = false, bool is_padded = false) const {
     return programs[outer_programs.at(has_fused_attention ? 1 : 0).at(is_padded ? 1 : 0)];

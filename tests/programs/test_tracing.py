@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import transformers
@@ -179,3 +180,29 @@ def test_a_fitted_dimension_holds_at_shapes_that_were_not_seen():
         fitted = exact_fit(tuple((shape, formula(shape)) for shape in seen))
         other = Shape(draw.randint(1, 64), draw.randint(2, 100_000))
         assert fitted.at(other) == formula(other)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "mamba2", "num_heads": 4, "head_dim": 32, "n_groups": 1, "state_size": 16},
+        {"model_type": "phimoe", "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 96},
+    ],
+)
+def test_lora_fits_only_with_targets_that_peft_can_train(tmp_path, config):
+    config |= {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 100}
+    env = with_trace(tmp_path, config)
+    job = ["--model", tmp_path, *JOB, "--tuning", "lora"]
+
+    def trained_by_peft(targets):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=targets))
+        model(input_ids=torch.ones(1, 8, dtype=torch.long))
+        return model.get_nb_trainable_parameters()[0]
+
+    with pytest.raises((ValueError, AttributeError), match="incompatible|tuple"):
+        trained_by_peft("all-linear")
+    refused = answer("fit", *job, "--lora-targets", "all-linear", status=1, env=env)
+    assert (refused["verdict"], refused["findings"][0]["code"]) == ("invalid", "unsupported-adapter")
+    for result in (answer("plan", *job, env=env), answer("fit", *job, *refused["findings"][0]["fix"].split(), env=env)):
+        assert result["model"]["trainable_parameters"] == trained_by_peft(result["strategy"]["lora_targets"])

@@ -29,6 +29,8 @@ TRACED_FAMILIES: dict[str, Json] = {
         | {"chunk_size": 64},
         # Its RoPE is in complex numbers.
         "llama4_text": _HEADS | {"head_dim": 32, "intermediate_size_mlp": 704, "moe_layers": []},
+        # It makes some parameters on the CPU, whatever the default device is.
+        "diffllama": _HEADS,
         # Its head is registered before the embedding that it is tied to, and its positions are a table.
         "camembert": _SIZES | {"num_attention_heads": 8, "is_decoder": True},
     }.items()

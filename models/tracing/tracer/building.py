@@ -4,7 +4,7 @@ import json
 import re
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +29,8 @@ class Built:
     head: Any
     sources: list[ModuleType]  # These define its modules.
     plain_token_id: int  # It is no special token.
+    # Recording finds these subclasses of Linear, whose result is no single tensor that an adapter could add to.
+    unadaptable_types: set[type] = field(default_factory=set)
 
     @property
     def text_config(self) -> Any:
@@ -78,6 +80,11 @@ def build(config: Json, attention: str = "eager") -> Built:
         model = auto_class.from_config(
             settings, dtype=TRACED_DTYPE, attn_implementation=attention, trust_remote_code=False
         ).train()
+    # A few models make parameters with calls that ignore the default device, and those would not be recorded.
+    for parameter in model.parameters():
+        if not parameter.is_meta:
+            empty = torch.empty_like(parameter, device="meta")
+            torch.utils.swap_tensors(parameter, torch.nn.Parameter(empty, parameter.requires_grad))
     frozen = [not parameter.requires_grad for parameter in model.parameters()]
     # A graph would keep alive what it saves, and hide when Python lets go of it.
     model.requires_grad_(False)

@@ -1,47 +1,18 @@
-"""Lists the model's parameters, and what transformers and peft can do with it."""
+"""Lists the model's parameters, and its limit on positions."""
 
-import importlib.util
 from collections import defaultdict
 from typing import Any
 
 import torch
 
+from .adapters import former_modules
 from .building import Built, is_plain_linear, linear_widths
 from .steps import Json
-
-# Before transformers 5, these were the names of routers and of the experts' matrices. Each set is one matrix now.
-_FORMER_MODULES = (["gate"], ["gate_proj", "up_proj"], ["down_proj"], ["w1", "w3"], ["w2"])
-
-
-def _former_modules(model: Any) -> dict[str, list[str]]:
-    """Asks peft which bare parameters it adapts where a job names such a module."""
-    if importlib.util.find_spec("peft") is None or not any(each.dim() == 3 for each in model.parameters()):
-        return {}
-    if importlib.util.find_spec("peft.utils.transformers_weight_conversion") is None:
-        return {}
-    import peft
-    from peft.utils.transformers_weight_conversion import convert_peft_config_for_transformers
-
-    found: dict[str, list[str]] = {}
-    for names in _FORMER_MODULES:
-        lora = peft.LoraConfig(target_modules=names)
-        convert_peft_config_for_transformers(lora, model, None)
-        found |= dict.fromkeys(lora.target_parameters or (), names)
-    return found
-
-
-def default_lora_targets(family: str) -> list[str]:
-    if importlib.util.find_spec("peft") is None:
-        return []
-    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-
-    targets = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(family)
-    return targets if isinstance(targets, list) else []
 
 
 def list_parameters(built: Built, trained: set[int]) -> list[Json]:
     """`trained` has the places of those that the loss has a gradient for."""
-    former = _former_modules(built.model)
+    former = former_modules(built.model)
     # Of a shared parameter's owners, the embedding comes first.
     owners: dict[int, dict[Any, str]] = defaultdict(dict)
     for path, module in sorted(built.model.named_modules(), key=lambda named: named[1] is not built.embedding):

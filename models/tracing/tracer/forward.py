@@ -39,6 +39,8 @@ class _Modules:
         result = self._with_hooks(module, args, kwargs)
         if widths and isinstance(result, torch.Tensor):
             self._add_adapter(module, args[0], result)
+        elif widths:
+            self._built.unadaptable_types.add(type(module))
         if module is self._built.embedding:
             with recorder.paused():
                 before = recorder.value_of(result)

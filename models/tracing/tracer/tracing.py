@@ -7,8 +7,9 @@ from typing import Any
 
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from .adapters import lora_facts
 from .building import build, find_layers
-from .facts import buffer_bytes, default_lora_targets, list_parameters, position_limit
+from .facts import buffer_bytes, list_parameters, position_limit
 from .forward import record
 from .gradients import Gradients
 from .layers import Layers
@@ -149,7 +150,7 @@ class Tracer:
             "has_flash": bool(attentions and model._supports_flash_attn),
             "has_checkpointing": bool(model.supports_gradient_checkpointing and can_checkpoint),
             "has_softcapped_logits": _ends_in_tanh(outer),
-            "lora_targets": default_lora_targets(model.config.model_type),
+            **lora_facts(self._built),
         }
 
 

@@ -142,6 +142,7 @@ void add_obstacles(const Job& job, const Strategy& strategy, std::vector<Finding
     found.push_back({code, Severity::error, std::move(message), std::move(fix)});
   };
   add_quantization_obstacles(job, strategy, behaviour, found);
+  if (job.model->trace) add_adapter_obstacle(*job.model, strategy, found);
   if (strategy.checkpointed_layers > 0 && !job.model->can_checkpoint)
     add("unsupported-checkpointing", fmt::format("transformers cannot checkpoint the layers of {}.", job.model->family),
         "--checkpointing none");

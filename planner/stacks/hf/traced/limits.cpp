@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include "models/adapters.h"
 #include "models/tracing/trace.h"
 
 namespace headroom::hf {
@@ -40,6 +41,18 @@ std::vector<Unmodelled> beyond_the_trace(const Job& job, const Strategy& strateg
   add(strategy.objective == Objective::grpo && !all_layers_attend, "generation",
       "Some layers keep a state other than keys and values while they generate, which the trace does not show.");
   return items;
+}
+
+void add_adapter_obstacle(const Model& model, const Strategy& strategy, std::vector<Finding>& found) {
+  if (strategy.tuning == Tuning::full) return;
+  const std::vector<std::string_view> targets = split(strategy.lora.targets, ',');
+  for (const std::string& module : model.trace->unadaptable_modules) {
+    if (std::ranges::count(targets, module) == 0 && std::ranges::count(targets, kAllLinear) == 0) continue;
+    found.push_back({"unsupported-adapter", Severity::error,
+                     fmt::format("peft cannot put an adapter on {} in {}.", module, model.family),
+                     "--lora-targets " + model.trace->lora_targets});
+    return;
+  }
 }
 
 }  // namespace headroom::hf
