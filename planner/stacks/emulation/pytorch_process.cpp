@@ -9,8 +9,9 @@
 namespace headroom::emulation {
 namespace {
 
-// Python with transformers and what it imports, beyond LibTorch: peak RSS less tensors in bench/trainer_cpu_ranks.py.
-constexpr int64_t kInterpreterBytes = 320 * kMiB;
+// Python with transformers and DeepSpeed takes this beyond LibTorch. In bench/trainer_cpu_ranks.py, a rank's peak RSS
+// less its tensors is up to 910 MiB, of which the host's profile counts 464.
+constexpr int64_t kInterpreterBytes = 448 * kMiB;
 
 }  // namespace
 
