@@ -200,7 +200,7 @@ def test_lora_fits_only_with_targets_that_peft_can_train(tmp_path, config):
         model(input_ids=torch.ones(1, 8, dtype=torch.long))
         return model.get_nb_trainable_parameters()[0]
 
-    with pytest.raises((ValueError, AttributeError), match="incompatible|tuple"):
+    with pytest.raises((ValueError, AttributeError), match=r"incompatible|tuple"):
         trained_by_peft("all-linear")
     refused = answer("fit", *job, "--lora-targets", "all-linear", status=1, env=env)
     assert (refused["verdict"], refused["findings"][0]["code"]) == ("invalid", "unsupported-adapter")
