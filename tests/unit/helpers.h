@@ -26,7 +26,8 @@ inline Job job_of(const std::string& preset, const std::string& gpu, int64_t gpu
           {.gpu = find_gpu(gpu), .host = gpu_server_host(), .network = find_link("100gbit", ""), .gpus = gpus}};
 }
 
-// Seeded small jobs, of either kind of model, and strategies for them.
+// Seeded small jobs, of either kind of model, and strategies for them. No call or operator takes two draws, since
+// compilers evaluate its operands in different orders and would then test different jobs.
 class RandomJobs {
  public:
   explicit RandomJobs(uint64_t seed) : random_(seed) {}
@@ -36,15 +37,20 @@ class RandomJobs {
   }
 
   Job job() {
-    const auto size = [this](int64_t unit, int64_t most) { return std::to_string(unit * from(1, most)); };
-    const std::string shared =
-        R"(, "vocab_size": )" + size(997, 30) + R"(, "tie_word_embeddings": )" + (from(0, 1) == 1 ? "true}" : "false}");
-    const std::string llama =
-        R"({"model_type": "qwen3", "num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": )" +
-        size(256, 4) + R"(, "intermediate_size": )" + size(501, 6) + R"(, "num_hidden_layers": )" + size(1, 5);
-    const std::string gpt2 =
-        R"({"model_type": "gpt2", "n_head": 4, "n_embd": )" + size(256, 4) + R"(, "n_layer": )" + size(1, 5);
-    Job made = job_of("gpt2", "a100-40gb-pcie", from(1, 4), from(100, 1024));
+    const auto sized = [this](const std::string& key, int64_t unit, int64_t most) {
+      return R"(, ")" + key + R"(": )" + std::to_string(unit * from(1, most));
+    };
+    std::string shared = sized("vocab_size", 997, 30);
+    shared += from(0, 1) == 1 ? R"(, "tie_word_embeddings": true})" : R"(, "tie_word_embeddings": false})";
+    std::string llama = R"({"model_type": "qwen3", "num_attention_heads": 8, "num_key_value_heads": 2)";
+    llama += sized("hidden_size", 256, 4);
+    llama += sized("intermediate_size", 501, 6);
+    llama += sized("num_hidden_layers", 1, 5);
+    std::string gpt2 = R"({"model_type": "gpt2", "n_head": 4)";
+    gpt2 += sized("n_embd", 256, 4);
+    gpt2 += sized("n_layer", 1, 5);
+    const int64_t gpus = from(1, 4);
+    Job made = job_of("gpt2", "a100-40gb-pcie", gpus, from(100, 1024));
     made.model = std::make_shared<Model>(model_from((from(0, 1) == 1 ? llama : gpt2) + shared));
     made.workload.global_batch = from(1, 16);
     made.workload.clips = from(0, 2) > 0;
@@ -79,9 +85,14 @@ class RandomJobs {
       return std::array{first, rest...}.at(static_cast<size_t>(from(0, sizeof...(rest))));
     };
     const int64_t layers = job.model->layers;
+    const auto none_or_up_to = [this](int64_t most) {
+      const int64_t is_drawn = from(0, 1);
+      return is_drawn * from(0, most);
+    };
+    const GivenOptions given{.tuning = pick(Tuning::full, Tuning::full, Tuning::full, Tuning::lora, Tuning::qlora),
+                             .optimizer = pick(adamw, adamw, adamw_8bit, adafactor, sgd, lomo)};
     Choices choices = with_given(
-        {.tuning = pick(Tuning::full, Tuning::full, Tuning::full, Tuning::lora, Tuning::qlora),
-         .optimizer = pick(adamw, adamw, adamw_8bit, adafactor, sgd, lomo)},
+        given,
         Choices{.precision = pick(Precision::fp32, Precision::mixed_bf16, Precision::mixed_fp16, Precision::pure_bf16),
                 .sharding = static_cast<Sharding>(from(job.cluster.gpus > 1 ? 1 : 0, 4)),
                 .offload = Offload{from(0, 1) == 1, from(0, 2) == 1, from(0, 2) == 1},
@@ -90,7 +101,7 @@ class RandomJobs {
                 .micro_batch = from(1, samples_per_rank(job, {})),
                 .prefetch_depth = from(0, 1),
                 .tile_tokens = pick(0, 0, 70),
-                .drive_layers = from(0, 1) * from(0, layers),
+                .drive_layers = none_or_up_to(layers),
                 .partial_offload = {from(0, layers), from(0, layers), from(0, layers)},
                 .shard_ranks = job.cluster.gpus == 4 ? 2 * from(0, 1) : 0});
     if (forbids_accumulation(choices)) choices.micro_batch.reset();

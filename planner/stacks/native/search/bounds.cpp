@@ -68,7 +68,9 @@ BlockBounds bound_block(const Schedule& empty, size_t block, bool is_trained, co
   }
   const BlockValues values = passes.add_forward(builder, stand_ins, given, ForwardMode::keep);
   builder.set_phase(Phase::backward);
-  if (is_trained) passes.add_backward(builder, stand_ins, values, values.output(), side_gradients);
+  // No gradient comes back to the head. One that did would be summed with the loss's, and the bound would be too high.
+  const BufferId gradient = model.blocks[block].role == BlockRole::head ? kNoBuffer : values.output();
+  if (is_trained) passes.add_backward(builder, stand_ins, values, gradient, side_gradients);
   const Program program = std::move(builder).finish();
 
   BlockBounds bounds{.peak_bytes = peak_bytes_of(program, buffers)};
